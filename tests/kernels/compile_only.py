@@ -1,0 +1,67 @@
+"""Calls the ops under a stand-in driver: every Triton launch is compiled for a named GPU, and none runs.
+
+A script, since Triton picks between its compiler and its interpreter at import. It prints one JSON line a kernel.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import workbench as wb
+from workbench.kernels.logp import dispatch
+
+# The target, and the shared memory that a block can have there.
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 163 << 10),
+    "sm_89": (GPUTarget("cuda", 89, 32), 99 << 10),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 << 10),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10),
+    "gfx1151": (GPUTarget("hip", "gfx1151", 32), 64 << 10),
+}
+
+
+def log_probabilities(rows, dtype, every_option):
+    hidden, weight, bias = (torch.zeros(s, dtype=dtype, requires_grad=True) for s in ((rows, 64), (1001, 64), 1001))
+    target = torch.zeros(rows + 1, dtype=torch.int64)[rows % 2 :][:rows]
+    options = {"temperature": torch.ones(rows), "softcap": 30.0, "entropy": True} if every_option else {}
+    options |= {"backend": "triton"}
+    linear = wb.linear_logp(hidden, weight, target, bias if every_option else None, workspace=1 << 20, **options)
+    for result in linear, wb.logp(hidden @ weight.T, target, **options):
+        (sum(result) if every_option else result).sum().backward()
+    # As in a graph, where the count of scored rows is unknown.
+    problem = wb.kernels.logp.api.checked(hidden, (weight, None), target, 1.0, None, -100, False, 1 << 20, "triton")
+    scores = dispatch.forward(problem)
+    with torch.no_grad():
+        dispatch.backward(problem, scores.stats, scores.kept, dispatch.Upstream(scores.logp, None), [True] * 3, None)
+
+
+def main(name, dtype):
+    target, shared_bytes = TARGETS[name]
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+        utils=SimpleNamespace(get_device_properties=lambda device: {"max_shared_mem": shared_bytes}),
+    )
+    triton.runtime.driver.set_active(driver)
+    run, seen = triton.JITFunction.run, set()
+
+    def compile_only(function, *arguments, **options):
+        kernel = run(function, *arguments, **options | {"warmup": True})
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            print(json.dumps({"kernel": function.__name__, "rows": rows, "shared_bytes": kernel.metadata.shared}))
+
+    triton.JITFunction.run = compile_only
+    dispatch.choose = lambda problem: problem.backend
+    for rows in 20, 1, 16, 257, 700, 2048:  # from 700 on, the exponentials outgrow the workspace
+        for every_option in False, True:
+            log_probabilities(rows, getattr(torch, dtype), every_option)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,38 @@
+"""Every GPU kernel compiles, with no GPU at hand."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.kernels.compile_only import TARGETS
+from workbench.kernels.sources import KERNELS
+
+
+def launched_kernels():
+    """The names that the sources launch as `kernel[grid](...)`."""
+    nodes = [node for file in KERNELS.rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    return {n.func.value.id for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Subscript)}
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [*((target, "bfloat16") for target in TARGETS), ("sm_90", "float32"), ("gfx1151", "float32"), ("sm_80", "float16")],
+)
+def test_triton_kernels_compile_once_for_all_row_counts(target, dtype):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.compile_only", target, dtype],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {kernel["kernel"] for kernel in kernels} == launched_kernels()
+    assert [kernel for kernel in kernels if kernel["rows"] != kernels[0]["rows"]] == []
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= TARGETS[target][1]

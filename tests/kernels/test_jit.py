@@ -1,0 +1,34 @@
+import itertools
+
+import pytest
+
+from workbench.kernels import jit
+from workbench.kernels.logp import hopper
+
+FORWARD = hopper.defines(True, True, False, False, False, False)
+
+
+@pytest.mark.parametrize(("reduce", "store"), [(True, False), (True, True), (False, True)])
+def test_logp_tiles_compiles_without_spills(reduce, store):
+    for bf16, entropy, bias, softcap in itertools.product([True, False], repeat=4):
+        _, report = jit.compile_cubin("logp_tiles", hopper.defines(bf16, reduce, store, entropy, bias, softcap))
+        assert " 0 bytes spill stores" in report
+        assert "Performance Loss" not in report and "warning" not in report  # such as WGMMAs that were serialised
+
+
+def test_a_failed_compile_raises_with_the_compilers_message():
+    with pytest.raises(RuntimeError, match="128-byte swizzle"):
+        jit.compile_cubin("logp_tiles", tuple((dict(FORWARD) | {"BK": 32}).items()))
+
+
+def test_the_cache_serves_a_second_process_and_notices_an_edit(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(jit, "CSRC", tmp_path)
+    (tmp_path / "probe.cu").write_text('#include "value.cuh"\nextern "C" __global__ void probe(int* x) { *x = VALUE; }')
+    (tmp_path / "value.cuh").write_text("#define VALUE 1")
+    first = jit.cached_cubin("probe", ())
+    with monkeypatch.context() as patch:
+        patch.delattr(jit, "compile_cubin")
+        assert jit.cached_cubin("probe", ()) == first
+    (tmp_path / "value.cuh").write_text("#define VALUE 2")
+    assert jit.cached_cubin("probe", ()) != first

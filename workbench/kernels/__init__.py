@@ -1,0 +1,1 @@
+"""The kernel families. Nothing here imports from the rest of the package."""

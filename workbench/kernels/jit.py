@@ -1,0 +1,124 @@
+"""Compiles the kernels of `csrc/` with NVRTC on first use, and launches them through the CUDA driver."""
+
+import ctypes
+import functools
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvrtc
+from triton.runtime.cache import get_cache_manager
+
+from workbench.kernels.sources import CSRC
+
+Defines = tuple[tuple[str, int], ...]
+NO_TENSOR_MAP = driver.CUtensorMap()
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        raise RuntimeError(f"CUDA call failed: {status.name}")
+    return values[0] if values else None
+
+
+def compile_cubin(name: str, defines: Defines, arch: str = "sm_90a") -> tuple[bytes, str]:
+    """Returns the machine code of `csrc/{name}.cu`, and the assembler's report of registers and spills."""
+    headers = sorted(CSRC.glob("*.cuh"))
+    options = [f"-arch={arch}", "-std=c++20", "--ptxas-options=-v", *(f"-D{key}={int(n)}" for key, n in defines)]
+    source = (CSRC / f"{name}.cu").read_bytes()
+    contents, names = [file.read_bytes() for file in headers], [file.name.encode() for file in headers]
+    program = _checked(nvrtc.nvrtcCreateProgram(source, f"{name}.cu".encode(), len(headers), contents, names))
+    try:
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        if failed:
+            raise RuntimeError(f"{name}.cu did not compile with {' '.join(options)}:\n{log[:-1].decode()}")
+        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return cubin, log[:-1].decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cached_cubin(name: str, defines: Defines) -> bytes:
+    """Triton's cache holds the file. It renames a finished file into place, so concurrent ranks are safe."""
+    sources = [file.read_bytes() for file in (CSRC / f"{name}.cu", *sorted(CSRC.glob("*.cuh")), Path(__file__))]
+    cache = get_cache_manager(hashlib.sha256(repr((sources, defines, nvrtc.nvrtcVersion())).encode()).hexdigest())
+    path = cache.get_file(f"{name}.cubin") or cache.put(compile_cubin(name, defines)[0], f"{name}.cubin")
+    return Path(path).read_bytes()
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
+
+
+@functools.lru_cache(maxsize=256)
+def _config(blocks: int, cluster: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = attribute.value.clusterDim
+    size.x, size.y, size.z = cluster, 1, 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
+    config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel loaded on one device, which must be torch's current device when it is launched."""
+
+    function: Any
+    device: int
+    threads: int
+    shared_bytes: int
+
+    def launch(self, blocks: int, cluster: int, maps: tuple[Any, ...], arguments: ctypes.Structure) -> None:
+        """Its parameters are the tensor maps, then one struct. It runs on torch's current stream."""
+        stream = torch._C._cuda_getCurrentRawStream(self.device)
+        config = _config(blocks, cluster, self.threads, self.shared_bytes, stream)
+        pointers = (ctypes.c_void_p * (len(maps) + 1))(*[m.getPtr() for m in maps], ctypes.addressof(arguments))
+        _checked(driver.cuCtxSetCurrent(_context(self.device)))  # a new thread, such as autograd's, has none
+        _checked(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(pointers), 0))
+
+
+@functools.cache
+def load(name: str, defines: Defines, device: int, threads: int, shared_bytes: int) -> Kernel:
+    _checked(driver.cuCtxSetCurrent(_context(device)))
+    module = _checked(driver.cuModuleLoadData(cached_cubin(name, defines)))
+    function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    return Kernel(function, device, threads, shared_bytes)
+
+
+def tensor_map(matrix: torch.Tensor, box_rows: int) -> Any:
+    """A TMA descriptor for boxes of `box_rows` x 128 bytes, swizzled, of a row-major matrix of 16-bit elements."""
+    return _encode(matrix.data_ptr(), *matrix.shape, matrix.stride(0) * 2, box_rows)
+
+
+@functools.lru_cache(maxsize=1024)  # a descriptor holds only these numbers, and the allocator repeats its addresses
+def _encode(address: int, rows: int, columns: int, pitch_bytes: int, box_rows: int) -> Any:
+    u32, u64 = driver.cuuint32_t, driver.cuuint64_t
+    return _checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            2,
+            address,
+            [u64(columns), u64(rows)],
+            [u64(pitch_bytes)],
+            [u32(64), u32(box_rows)],
+            [u32(1), u32(1)],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )

@@ -1,0 +1,105 @@
+"""Autograd, twice over the same code: a light Function for eager calls, and custom ops for `torch.compile`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.kernels.logp import dispatch
+from workbench.kernels.logp.checks import HostCopy
+from workbench.kernels.logp.problem import Problem, Upstream
+
+TENSORS = 5  # a Problem's first fields
+
+
+def _capturing(p: Problem) -> bool:
+    return p.x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _save(ctx: Any, p: Sequence[Any], stats: Tensor, kept: Tensor | None) -> None:
+    ctx.set_materialize_grads(False)  # an entropy that is only logged must cost the backward pass nothing
+    ctx.save_for_backward(*p[:TENSORS], stats, kept)
+    ctx.settings = p[TENSORS:]
+
+
+def _restore(ctx: Any, logp: Tensor | None, entropy: Tensor | None) -> tuple[Problem, Tensor, Tensor | None, Upstream]:
+    *tensors, stats, kept = ctx.saved_tensors
+    p = Problem(*tensors, *ctx.settings)
+    logp = torch.zeros_like(p.target, dtype=torch.float32) if logp is None else logp.contiguous()
+    return p, stats, kept, Upstream(logp, entropy.contiguous() if p.entropy and entropy is not None else None)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, p: Problem, copy: HostCopy | None) -> Any:
+        scores = dispatch.forward(p)
+        _save(ctx, p, scores.stats, scores.kept)
+        ctx.copy = copy
+        return scores.logp, scores.entropy
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, logp: Tensor | None, entropy: Tensor | None) -> Any:
+        p, stats, kept, upstream = _restore(ctx, logp, entropy)
+        live = None if ctx.copy is None or p.weight is None or _capturing(p) else ctx.copy.live_rows()
+        return *dispatch.backward(p, stats, kept, upstream, ctx.needs_input_grad[:3], live), None, None
+
+
+_PROBLEM = (
+    "Tensor x, Tensor? weight, Tensor? bias, Tensor target, Tensor? temperatures, float temperature, float? softcap, "
+    "int ignore_index, bool entropy, SymInt workspace, bool differentiable, str? backend"
+)
+
+
+def _op(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An op takes a Problem field by field, and returns an empty tensor for None."""
+
+    def flat(function: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
+        def call(*arguments: Any) -> tuple[Tensor, ...]:
+            p, rest = Problem(*arguments[: len(Problem._fields)]), arguments[len(Problem._fields) :]
+            return tuple(p.x.new_empty(0) if t is None else t for t in function(p, *rest))
+
+        return call
+
+    op = torch.library.custom_op(f"workbench::{name}", flat(real), mutates_args=(), schema=schema)
+    op.register_fake(flat(fake))
+    return op
+
+
+_forward_op = _op("logp", f"({_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)", dispatch.forward, dispatch.empty_scores)
+_backward_op = _op(
+    "logp_backward",
+    f"({_PROBLEM}, Tensor stats, Tensor kept, Tensor logp, Tensor? of_entropy, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+    lambda p, stats, kept, logp, entropy, wanted: dispatch.backward(
+        p, stats, kept, Upstream(logp, entropy), wanted, None
+    ),
+    lambda p, *rest: dispatch.empty_gradients(p, rest[-1]),
+)
+
+
+def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    _save(ctx, inputs, *output[2:])
+    ctx.mark_non_differentiable(*output[2:])
+
+
+def _differentiate_op(ctx: Any, logp: Tensor | None, entropy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    p, stats, kept, upstream = _restore(ctx, logp, entropy)
+    wanted = ctx.needs_input_grad[:3]
+    gradients = _backward_op(*p, stats, kept, *upstream, list(wanted))
+    return *(t if want else None for t, want in zip(gradients, wanted, strict=True)), *[None] * (len(p) - 3)
+
+
+_forward_op.register_autograd(_differentiate_op, setup_context=_setup_op)
+
+
+def score(p: Problem, check: bool) -> Tensor | tuple[Tensor, Tensor]:
+    if torch.compiler.is_compiling() or p.x.is_meta:
+        logp, entropy, _, _ = _forward_op(*p)
+    else:
+        counted = p.differentiable and p.weight is not None  # the backward products skip the ignored rows
+        copy = HostCopy(p) if (check or counted) and not _capturing(p) else None
+        logp, entropy = _Eager.apply(p.x, p.weight, p.bias, p, copy) if p.differentiable else dispatch.forward(p)[:2]
+        if check and copy is not None:
+            copy.check()
+    return (logp, entropy) if p.entropy else logp

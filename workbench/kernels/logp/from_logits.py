@@ -1,0 +1,114 @@
+"""`logp` from logits, in Triton. Memory bounds both passes: one read forward, one read and one write backward.
+
+Forward, a program walks one row in blocks. Each lane keeps its own sum, and the lanes are added in a fixed tree, so
+a row has the same bits however it is aligned.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from workbench.kernels.logp.problem import Gradients, Problem, Scores, Upstream
+from workbench.kernels.logp.rows import addressing
+from workbench.kernels.logp.softmax import (
+    LARGEST,
+    exponential,
+    finish_row,
+    rebase,
+    row_gradient,
+    row_offset,
+    row_settings,
+    soft_cap,
+    through_cap,
+)
+
+FORWARD = dict(most=4096, per_warp=512, stages=1)
+BACKWARD = dict(most=4096, per_warp=512)
+VARYING = ["inner", "outer_stride", "inner_stride", "targets", "temperatures", "ignore_index"]
+
+
+@triton.jit
+def _tree_sum(x):
+    """tl.sum's order follows the layout that the compiler picks. A sum of two has no order."""
+    for _ in tl.static_range(16):
+        if x.shape[0] > 1:
+            x = tl.sum(tl.reshape(x, (x.shape[0] // 2, 2)), 1)
+    return tl.sum(x, 0)
+
+
+@triton.jit
+def _add_block(z, skip, top, total, moment, scale, softcap):
+    z = tl.where(skip, float("-inf"), soft_cap(z.to(tl.float32), softcap))
+    new_top = tl.maximum(top, tl.max(z, 0))
+    total, moment = rebase(top, total, moment, new_top, scale)
+    e, x = exponential(z, new_top, scale)
+    return new_top, total + e, tl.fma(e, x, moment)
+
+
+@triton.jit(do_not_specialize=VARYING)
+def _forward(
+    logits, inner, outer_stride: tl.int64, inner_stride: tl.int64, step, ALIGN: tl.constexpr,
+    targets, temperatures, temperature, softcap, vocab, ignore_index, logp, entropy, stats,
+    BLOCK: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0)
+    target, scale, live, blank = row_settings(targets, temperatures, temperature, row, row >= 0, vocab, ignore_index)
+    logits += row_offset(row, inner, outer_stride, inner_stride, ALIGN)
+    picked = soft_cap(tl.load(logits + target.to(tl.int64) * step, live, 0.0).to(tl.float32), softcap)
+    top = tl.full((), -LARGEST, tl.float32)
+    total, moment = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    lanes = tl.arange(0, BLOCK)
+    whole = vocab // BLOCK * BLOCK
+    if live:
+        for start in tl.range(0, whole, BLOCK, num_stages=STAGES):  # a mask here would stop wide loads at an odd vocab
+            z = tl.load(logits + (start + lanes).to(tl.int64) * step, eviction_policy="evict_first")
+            top, total, moment = _add_block(z, lanes == target - start, top, total, moment, scale, softcap)
+        if whole < vocab:
+            column = whole + lanes
+            z = tl.load(logits + column.to(tl.int64) * step, column < vocab, 0.0)
+            skip = (column == target) | (column >= vocab)
+            top, total, moment = _add_block(z, skip, top, total, moment, scale, softcap)
+    moments = _tree_sum(moment) if entropy is not None else 0.0
+    finish_row(top, _tree_sum(total), moments, picked, scale, live, blank, row, row >= 0, logp, entropy, stats)
+
+
+@triton.jit(do_not_specialize=[*VARYING, "of_logp", "of_entropy"])
+def _backward(
+    logits, inner, outer_stride: tl.int64, inner_stride: tl.int64, step, ALIGN: tl.constexpr,
+    targets, temperatures, temperature, softcap, vocab, ignore_index, stats, of_logp, of_entropy, out,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    blocks = tl.cdiv(vocab, BLOCK)
+    row, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    logits += row_offset(row, inner, outer_stride, inner_stride, ALIGN) + column.to(tl.int64) * step
+    target, scale, live, _ = row_settings(targets, temperatures, temperature, row, row >= 0, vocab, ignore_index)
+    z = soft_cap(tl.load(logits, live & (column < vocab), 0.0, eviction_policy="evict_first").to(tl.float32), softcap)
+    top, constant, slope, hit = row_gradient(stats, of_logp, of_entropy, row, live, scale, softcap)
+    e, x = exponential(z, top, scale)
+    gradient = through_cap(e * (constant if of_entropy is None else constant + slope * x), z, softcap)
+    tl.store(out + row.to(tl.int64) * vocab + column, tl.where(column == target, hit, gradient), column < vocab)
+
+
+def _arguments(p: Problem) -> tuple[object, ...]:
+    return *addressing(p.x), p.target, p.temperatures, p.temperature, p.softcap, p.vocab, p.ignore_index
+
+
+def _block(vocab: int, most: int) -> int:
+    return min(max(1 << (vocab - 1).bit_length(), 256), most)
+
+
+def forward(p: Problem, scores: Scores) -> None:
+    block = _block(p.vocab, FORWARD["most"])
+    warps = max(block // FORWARD["per_warp"], 1)
+    # Fused multiply-adds would be formed differently for different layouts.
+    _forward[(p.rows,)](
+        *_arguments(p), *scores[:3], block, FORWARD["stages"], num_warps=warps, enable_fp_fusion=False
+    )
+
+
+def backward(
+    p: Problem, stats: Tensor, kept: Tensor | None, upstream: Upstream, gradients: Gradients, live: int | None
+) -> None:
+    block = _block(p.vocab, BACKWARD["most"])
+    grid = (p.rows * -(-p.vocab // block),)
+    _backward[grid](*_arguments(p), stats, *upstream, gradients.x, block, num_warps=max(block // BACKWARD["per_warp"], 1))

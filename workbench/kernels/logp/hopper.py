@@ -1,0 +1,72 @@
+"""Launches `csrc/logp_tiles.cu`, the job of tiles.py on Hopper."""
+
+import ctypes
+import functools
+
+import torch
+from torch import Tensor
+
+from workbench.kernels import jit
+from workbench.kernels.logp.tiles import Job
+
+BM, BN, BK, STAGES = 128, 256, 64, 4
+THREADS = 384
+SHARED_BYTES = STAGES * (BM + BN) * BK * 2 + 8 * 2 * 2048 + 1024 + 16 * STAGES  # stages, staging, alignment, barriers
+BAND_BYTES = 16 << 20  # of hidden states, which stay in L2 while the vocabulary streams past them
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        *[(name, ctypes.c_void_p) for name in ("count", "target", "scale", "origin", "constant", "slope", "bias")],
+        *[(name, ctypes.c_void_p) for name in ("partials", "picked")],
+        *[(name, ctypes.c_int) for name in ("first", "rows", "start", "columns", "stored", "depth", "band", "pitch")],
+        ("softcap", ctypes.c_float),
+    )
+
+
+def defines(bf16: bool, reduce: bool, store: bool, entropy: bool, bias: bool, softcap: bool) -> jit.Defines:
+    flags = {"BF16": bf16, "REDUCE": reduce, "STORE": store, "ENTROPY": entropy, "BIAS": bias, "SOFTCAP": softcap}
+    return *flags.items(), ("BM", BM), ("BN", BN), ("BK", BK), ("STAGES", STAGES), ("PINGPONG",0),("BUFFERS",2),("LAG",1),("EVICT",1)
+
+
+@functools.cache
+def _kernel(device: int, *flags: bool) -> tuple[jit.Kernel, int]:
+    kernel = jit.load("logp_tiles", defines(*flags), device, THREADS, SHARED_BYTES)
+    return kernel, torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def tile_columns(weight: Tensor) -> int:
+    return BN
+
+
+def run(job: Job) -> None:
+    kernel, multiprocessors = _kernel(
+        job.hidden.device.index,
+        job.hidden.dtype == torch.bfloat16,
+        job.partials is not None,
+        job.out is not None,
+        job.entropy,
+        job.bias is not None,
+        job.softcap is not None,
+    )
+    rows, depth = job.hidden.shape
+    if rows == 0 or job.columns == 0:
+        return
+    cluster = 2 if rows > BM else 1
+    count, _, target, scale = job.packing
+    vectors = count, target, scale, job.origin, job.constant, job.slope, job.bias, job.partials, job.picked
+    arguments = _Arguments(
+        *[None if vector is None else vector.data_ptr() for vector in vectors],
+        job.first,
+        rows,
+        job.start,
+        job.columns,
+        0 if job.out is None else job.out.shape[1],
+        depth,
+        max(min(BAND_BYTES // (depth * 2), rows) // (cluster * BM), 1),
+        0 if job.partials is None else job.partials.shape[2],
+        job.softcap or 1.0,
+    )
+    out = jit.NO_TENSOR_MAP if job.out is None or arguments.stored == 0 else jit.tensor_map(job.out, 16)
+    maps = jit.tensor_map(job.hidden, BM), jit.tensor_map(job.weight, BN // 2), out
+    kernel.launch(multiprocessors // cluster * cluster, cluster, maps, arguments)

@@ -1,0 +1,112 @@
+"""The job of tiles.py in portable Triton: a program a tile, bound by the matrix units."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from workbench.kernels.logp.softmax import INTERPRETED, LARGEST, exponential, soft_cap, through_cap
+from workbench.kernels.logp.tiles import Job
+
+BAND = tl.constexpr(16)  # row blocks that walk the vocabulary together, so that they share its tiles in L2
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+@functools.cache
+def _tile(dtype: torch.dtype, device: torch.device) -> Tile:
+    """By type and device alone: a choice by row count would change a row's bits with its batch."""
+    if INTERPRETED:
+        return Tile(64, 256, 64, 4, 1)
+    shared_kib = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"] >> 10
+    if dtype == torch.float32:
+        return Tile(128, 128, 16, 8, 2)
+    if shared_kib >= 160:
+        return Tile(128, 256, 64, 8, 3)
+    return Tile(128, 128, 32, 8, 4 if shared_kib > 64 else 2)
+
+
+@triton.jit(do_not_specialize=["first", "rows", "start", "columns", "stored"])
+def _tiles(
+    hidden, hidden_pitch, weight, weight_pitch, weight_step, depth, bias, softcap, count, targets, scales,
+    first, rows, start, columns, partials, partials_pitch, picked, out, out_pitch, stored, origins, constants, slopes,
+    ENTROPY: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.cdiv(columns, BN)
+    base = tl.program_id(0) // (BAND * tiles) * BAND
+    height, rest = tl.minimum(BAND, tl.cdiv(rows, BM) - base), tl.program_id(0) - base * tiles
+    block, tile = base + rest % height, rest // height
+    scored = tl.minimum(tl.load(count) - first, rows)
+    if block * BM >= scored:
+        return
+    row, column, k = block * BM + tl.arange(0, BM), tile * BN + tl.arange(0, BN), tl.arange(0, BK)
+    # Past the edges, the last row and token are read again: cheaper than masks, and dropped below.
+    a = hidden + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * hidden_pitch + k[None, :]
+    token = (start + tl.minimum(column, columns - 1)).to(tl.int64)
+    b = weight + token[None, :] * weight_pitch + k.to(tl.int64)[:, None] * weight_step
+    z = tl.zeros((BM, BN), tl.float32)
+    for done in range(0, depth, BK):
+        inside = k < depth - done
+        z = tl.dot(tl.load(a, inside[None, :], 0.0), tl.load(b, inside[:, None], 0.0), z, input_precision=PRECISION)
+        a += BK
+        b += tl.cast(weight_step, tl.int64) * BK
+    if bias is not None:
+        z += tl.load(bias + start + column)[None, :]
+    z = soft_cap(z, softcap)
+
+    live, at = row < scored, first + row
+    target, scale = tl.load(targets + at, live, -1) - start, tl.load(scales + at, live, 1.0)
+    hit = column[None, :] == target[:, None]
+    if partials is not None:
+        tl.store(picked + at, tl.sum(tl.where(hit, z, 0.0), 1), live & (target >= 0) & (target // BN == tile))
+    z = tl.where(hit | (column >= columns)[None, :], float("-inf"), z)
+    if partials is not None:
+        top = tl.maximum(tl.max(z, 1), -LARGEST)
+        e, x = exponential(z, top[:, None], scale[:, None])
+        mine, plane = partials + tile * partials_pitch + row, tiles * partials_pitch
+        tl.store(mine, top, live)
+        tl.store(mine + plane, tl.sum(e, 1), live)
+        if ENTROPY:
+            tl.store(mine + 2 * plane, tl.sum(e * x, 1), live)
+        if out is not None:
+            factor = exponential(top, tl.load(origins + at, live, LARGEST), scale)[0][:, None]
+    else:
+        e, x = exponential(z, tl.load(origins + at, live, LARGEST)[:, None], scale[:, None])
+        factor = tl.load(constants + at, live, 0.0)[:, None]
+        if ENTROPY:
+            factor = factor + tl.load(slopes + at, live, 0.0)[:, None] * x
+    if out is not None:
+        # Into the row's padding too, so that the mask does not split a wide store.
+        mask = (row < rows)[:, None] & (column < tl.cdiv(stored, 16) * 16)[None, :]
+        to = out + row.to(tl.int64)[:, None] * out_pitch + column[None, :]
+        if tile * BN < stored:
+            tl.store(to, tl.where(live[:, None], through_cap(e * factor, z, softcap), 0.0), mask)
+
+
+def tile_columns(weight: Tensor) -> int:
+    return _tile(weight.dtype, weight.device).columns
+
+
+def run(job: Job) -> None:
+    tile = _tile(job.weight.dtype, job.weight.device)
+    rows, depth = job.hidden.shape
+    tf32 = job.weight.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    count, _, target, scale = job.packing
+    _tiles[(-(-rows // tile.rows) * -(-job.columns // tile.columns),)](
+        job.hidden, job.hidden.stride(0), job.weight, *job.weight.stride(), depth, job.bias, job.softcap,
+        count, target, scale, job.first, rows, job.start, job.columns,
+        job.partials, 0 if job.partials is None else job.partials.shape[2], job.picked,
+        job.out, *((0, 0) if job.out is None else (job.out.stride(0), job.out.shape[1])),
+        job.origin, job.constant, job.slope,
+        job.entropy, "tf32" if tf32 and torch.version.hip is None else "ieee", *tile[:3],
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip

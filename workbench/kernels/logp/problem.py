@@ -1,0 +1,68 @@
+"""One checked call of `linear_logp` or `logp`, and the tensors that pass between its two halves."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+STATS = 8  # floats a row that the forward pass leaves for the backward pass
+
+
+class Problem(NamedTuple):
+    x: Tensor  # hidden [..., H], or logits [..., V] where there is no weight
+    weight: Tensor | None  # [V, H]
+    bias: Tensor | None  # [V]
+    target: Tensor  # [...], contiguous
+    temperatures: Tensor | None  # [...], contiguous fp32; replaces `temperature`
+    temperature: float
+    softcap: float | None
+    ignore_index: int
+    entropy: bool
+    workspace: int  # bytes
+    differentiable: bool  # whether a backward pass can follow
+    backend: str | None  # None picks among the GPU back ends
+
+    @property
+    def vocab(self) -> int:
+        return self.x.shape[-1] if self.weight is None else self.weight.shape[0]
+
+    @property
+    def rows(self) -> int:
+        return self.target.numel()
+
+
+class Scores(NamedTuple):
+    """What a back end's forward pass fills in."""
+
+    logp: Tensor  # [...]
+    entropy: Tensor | None  # [...]
+    stats: Tensor  # [rows, STATS], in the back end's own terms
+    kept: Tensor | None  # flat; see workspace.py
+
+
+class Upstream(NamedTuple):
+    logp: Tensor  # [...], contiguous
+    entropy: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """What a back end's backward pass fills in: contiguous, and None where no gradient is wanted."""
+
+    x: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """Views [..., D] as [outer, inner, D], which covers `x[:, :-1]`. Only rows that need three strides are copied."""
+    *shape, depth = x.shape
+    levels: list[tuple[int, int]] = []
+    for size, stride in zip(shape, x.stride(), strict=False):
+        if levels and levels[-1][1] == size * stride:
+            levels[-1] = (levels[-1][0] * size, stride)
+        elif size != 1:
+            levels.append((size, stride))
+    if len(levels) > 2:
+        return x.reshape(1, -1, depth)
+    inner, inner_stride = levels.pop() if levels else (1, x.stride(-2) if shape else depth)
+    outer, outer_stride = levels.pop() if levels else (1, 0)
+    return x.as_strided((outer, inner, depth), (outer_stride, inner_stride, x.stride(-1)))

@@ -1,0 +1,111 @@
+"""The softmax arithmetic that every Triton kernel of the family shares.
+
+A set of logits z is summed up as (top, total, moment): its maximum, and with x = (z - top) * scale, the sums of
+2^x and of x 2^x. scale is log2(e) / temperature. The target stays out of the sums until a row is finished, so
+that log p and 1 - p keep their digits near p = 1.
+"""
+
+import triton
+import triton.language as tl
+
+from workbench.kernels.logp import problem
+
+INTERPRETED = triton.knobs.runtime.interpret
+LOG2E = tl.constexpr(1.4426950408889634)
+LN2 = tl.constexpr(0.6931471805599453)
+LARGEST = tl.constexpr(3.4028234663852886e38)
+STATS = tl.constexpr(problem.STATS)
+TOP, LOG_SUM, PICKED, MISS, ENTROPY, SHIFT = map(tl.constexpr, range(6))  # SHIFT: see linear_forward.py
+
+
+@triton.jit
+def row_offset(row: tl.tensor, inner: tl.tensor, outer_stride: tl.tensor, inner_stride: tl.tensor, ALIGN: tl.constexpr):
+    return tl.multiple_of((row // inner).to(tl.int64) * outer_stride + (row % inner).to(tl.int64) * inner_stride, ALIGN)
+
+
+@triton.jit
+def row_settings(targets, temperatures, temperature, row, mask, vocab, ignore_index):
+    """Returns the target, the scale, whether the row is scored, and its result if not."""
+    target = tl.load(targets + row, mask, 0).to(tl.int64)
+    if temperatures is not None:
+        divisor = tl.load(temperatures + row, mask, 1.0)
+    else:
+        divisor = (target * 0).to(tl.float32) + temperature
+    valid = (target >= 0) & (target < vocab) & (divisor >= 0) & (divisor <= LARGEST)
+    live = mask & valid & (target != ignore_index)
+    scale = tl.minimum(tl.div_rn(LOG2E, tl.where(live & (divisor > 0), divisor, 1.0)), LARGEST)
+    return tl.where(live, target, -1).to(tl.int32), scale, live, tl.where(target == ignore_index, 0.0, float("nan"))
+
+
+@triton.jit
+def soft_cap(z, softcap):
+    """The hardware's tanh has 11 bits, and the form by exp loses digits near 0, where the series takes over."""
+    if softcap is not None:
+        x = z * (1 / softcap)
+        s = x * x
+        series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835 - s * (1382 / 155925)))))
+        z = softcap * tl.where(s < 0.125, series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
+    return z
+
+
+@triton.jit
+def through_cap(gradient, capped, softcap):
+    if softcap is not None:
+        t = tl.maximum(capped * (1 / softcap), -1.0)
+        gradient = gradient * (1 - t * t)
+    return gradient
+
+
+@triton.jit
+def exponential(z, top, scale):
+    """Returns 2^x, and x made finite where 2^x is 0, so that their product is 0 there."""
+    x = (z - top) * scale
+    return tl.exp2(x), tl.maximum(x, -256.0)
+
+
+@triton.jit
+def rebase(top, total, moment, new_top, scale):
+    """The online-softmax update: the same sums against a higher maximum."""
+    factor, shift = exponential(top, new_top, scale)
+    return total * factor, tl.fma(total, shift, moment) * factor
+
+
+@triton.jit
+def finish_row(top, total, moment, picked, scale, live, blank, row, mask, logp, entropy, stats):
+    """Adds the target's logit, `picked`, to the sums of the others, and writes the row's results. Returns its top."""
+    new_top = tl.maximum(top, picked)
+    others, moment = rebase(top, total, moment, new_top, scale)
+    mass, x = exponential(picked, new_top, scale)
+    total = others + mass
+    # log1p(others) where the target leads: the quotient undoes the rounding of 1 + others.
+    log1p = tl.where(total == 1, others, tl.log(total) * (others / tl.where(total == 1, 1.0, total - 1)))
+    log_sum = tl.where(picked == new_top, log1p, tl.log(total))
+    tl.store(logp + row, tl.where(live, (picked - new_top) * scale * LN2 - log_sum, blank), mask)
+    mine = stats + row.to(tl.int64) * STATS
+    tl.store(mine + TOP, new_top, mask)
+    tl.store(mine + LOG_SUM, log_sum, mask)
+    tl.store(mine + PICKED, picked, mask)
+    tl.store(mine + MISS, others / total, mask)
+    if entropy is not None:
+        nats = log_sum - tl.fma(mass, x, moment) * LN2 / total
+        tl.store(entropy + row, tl.where(live, nats, blank), mask)
+        tl.store(mine + ENTROPY, nats, mask)
+    return new_top
+
+
+@triton.jit
+def row_gradient(stats, of_logp, of_entropy, row, live, scale, softcap):
+    """Returns (top, constant, slope, hit). A logit's gradient is 2^x (constant + slope x); the target's is `hit`."""
+    mine = stats + row.to(tl.int64) * STATS
+    top, log_sum = tl.load(mine + TOP, live, 0.0), tl.load(mine + LOG_SUM, live, 0.0)
+    picked = tl.load(mine + PICKED, live, 0.0)
+    inverse_total = tl.exp2(-log_sum * LOG2E)
+    g = tl.load(of_logp + row, live, 0.0) * (scale * LN2)
+    constant, slope, hit = -g * inverse_total, tl.zeros_like(g), g * tl.load(mine + MISS, live, 0.0)
+    if of_entropy is not None:  # d entropy / dz = -p (log p + entropy)
+        slope = -tl.load(of_entropy + row, live, 0.0) * (scale * LN2) * inverse_total
+        offset = slope * (tl.load(mine + ENTROPY, live, 0.0) - log_sum)
+        slope = slope * LN2
+        mass, x = exponential(picked, top, scale)
+        constant, hit = constant + offset, hit + mass * (offset + slope * x)
+    return top, constant, slope, through_cap(hit, picked, softcap)

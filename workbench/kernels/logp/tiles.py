@@ -1,0 +1,53 @@
+"""The one matrix job that `linear_logp` gives a GPU back end: form logits a tile at a time, and reduce or store them.
+
+With z the capped logits of a tile, -inf at each row's target, and x = (z - origin) * scale:
+- `partials` gets the (top, total, moment) of each row and tile, and `picked` each target's logit;
+- `out` gets 2^x (constant + slope x), times the soft cap's slope. Beside `partials`, the bracket is 1.
+Rows past the count are skipped; in a tile that also holds scored rows, they store zeros. A job with no rows or
+no columns only compiles its kernel.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from workbench.kernels.logp.problem import Problem
+from workbench.kernels.logp.rows import Packing
+from workbench.kernels.logp.workspace import TILE, round_up
+
+
+class Job(NamedTuple):
+    hidden: Tensor  # [rows, H], packed
+    weight: Tensor  # [V, H]
+    bias: Tensor | None  # from `padded_bias`
+    softcap: float | None
+    packing: Packing
+    first: int  # the packed position of hidden[0]; the vectors below are indexed by packed position
+    start: int  # the first token
+    columns: int
+    partials: Tensor | None = None  # [2, or 3 with the moment; tiles; rows, padded]
+    picked: Tensor | None = None
+    out: Tensor | None = None  # [rows, as many of the first columns as are wanted]
+    origin: Tensor | None = None
+    constant: Tensor | None = None
+    slope: Tensor | None = None
+
+    @property
+    def entropy(self) -> bool:
+        return self.slope is not None if self.partials is None else self.partials.shape[0] == 3
+
+
+class Backend(Protocol):
+    def tile_columns(self, weight: Tensor) -> int: ...
+
+    def run(self, job: Job) -> None: ...
+
+
+def padded_bias(p: Problem) -> Tensor | None:
+    """In fp32, and in whole tiles, so that a kernel reads it without a mask."""
+    if p.bias is None:
+        return None
+    bias = p.bias.new_zeros(round_up(p.vocab, TILE), dtype=torch.float32)
+    bias[: p.vocab] = p.bias
+    return bias

@@ -1,0 +1,65 @@
+"""How `linear_logp` spends its scratch budget.
+
+The backward pass needs the gradient of the logits, one block at a time, and recomputes each block into at most
+DEFAULT bytes. A budget beyond that keeps the forward pass's exponentials for the first columns of the vocabulary.
+A budget that holds all of them needs no block at all.
+"""
+
+import math
+
+import torch
+
+from workbench.kernels.logp.problem import Problem
+
+DEFAULT = 384 << 20
+FORWARD = 112 << 20  # for one slab of packed rows and their partial sums
+TILE = 256  # blocks and slabs start on multiples of this, which every kernel's tile divides
+LINE = 64  # elements; pitches are multiples of this, so that rows start on cache lines
+NARROW = 4096  # with fewer columns a block, adding to the hidden gradient costs more than the product
+
+
+def round_up(n: int, step: int) -> int:
+    return (n + step - 1) // step * step
+
+
+def _even_parts(total: int, most: int) -> int:
+    """The smallest multiple of TILE that cuts `total` into as few parts as `most` allows."""
+    parts = math.ceil(total / max(most // TILE * TILE, TILE))
+    return round_up(math.ceil(total / parts), TILE)
+
+
+def kept_elements(p: Problem) -> int | None:
+    """The size of the buffer that the forward pass keeps. It has no branch on the rows, which would be a guard."""
+    # fp16 lacks the range for exponentials that share one reference value a row.
+    if p.weight is None or not p.differentiable or p.backend == "torch" or p.x.dtype == torch.float16:
+        return None
+    budget, block = p.workspace // p.x.dtype.itemsize, DEFAULT // p.x.dtype.itemsize
+    logits = p.rows * p.vocab
+    # The entropy's gradient is no row factor times the exponentials, so it needs a block even when all are kept.
+    need = logits + torch.sym_min(logits, block) if p.entropy else logits
+    fits = torch.sym_min(1, budget // torch.sym_max(need, 1))
+    size: int = fits * p.rows * round_up(p.vocab, LINE) + (1 - fits) * torch.sym_max(budget - block, 0)
+    return size + LINE  # never 0 or 1, which torch.compile treats as shapes of their own
+
+
+def kept_matrix(p: Problem, kept: torch.Tensor) -> torch.Tensor:
+    """Views the buffer as [rows, the columns that it holds], which may be none."""
+    pitch = max(kept.numel() - LINE, 0) // p.rows
+    columns = p.vocab if pitch >= round_up(p.vocab, LINE) else pitch // TILE * TILE
+    return kept.as_strided((p.rows, columns), (round_up(columns, LINE), 1))
+
+
+def forward_slab(p: Problem, row_bytes: int) -> int:
+    """Rows a launch of the forward pass."""
+    return min(p.rows, _even_parts(p.rows, min(p.workspace, FORWARD) // row_bytes))
+
+
+def backward_block(p: Problem, rows: int, columns: int, kept_bytes: int) -> tuple[int, int]:
+    """Rows and columns of a block. All rows where possible, so that a slice of the weight gradient is written once."""
+    budget = max(min(p.workspace - kept_bytes, DEFAULT), 0)
+    cells = budget // p.x.dtype.itemsize
+    if cells // rows >= min(columns, NARROW):
+        return rows, _even_parts(columns, cells // rows)
+    # Otherwise that slice is summed over slabs of rows in fp32, which takes up to a quarter of the budget.
+    width = _even_parts(columns, min(math.isqrt(cells), budget // 16 // p.x.shape[-1]))
+    return min(rows, _even_parts(rows, cells * 3 // 4 // width)), width
