@@ -83,7 +83,8 @@ __device__ inline void barrier_wait(u32 barrier, u32 parity) {
 
 __device__ inline void tma_load(u32 to, const TensorMap& map, int row, int column, u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
       "l"(&map), "r"(column), "r"(row), "r"(barrier)
       : "memory");
 }
@@ -101,11 +102,7 @@ __device__ inline void tma_multicast(u32 to, const TensorMap& map, int row, int 
 // Marks the lines evict-first, so that a stream of results does not push the operands out of L2.
 __device__ inline void tma_store(const TensorMap& map, int row, int column, u32 from) {
   asm volatile(
-#if EVICT
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-#else
-      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_normal.b64 policy;\n"
-#endif
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], policy;\n"
       "cp.async.bulk.commit_group; }" ::"l"(&map),
       "r"(column), "r"(row), "r"(from)
@@ -147,21 +144,8 @@ __device__ inline void pin(float (&d)[N]) {
 #define F4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define F32(i) F4(i), F4(i + 4), F4(i + 8), F4(i + 12), F4(i + 16), F4(i + 20), F4(i + 24), F4(i + 28)
 
-// d [64, N] (+)= a [64, 16] @ b [N, 16].T. Lane l of warp w holds, in d[4j + 2h + e], row 16w + 8h + l/4 and
+// d [64, 192] (+)= a [64, 16] @ b [192, 16].T. Lane l of warp w holds, in d[4j + 2h + e], row 16w + 8h + l/4 and
 // column 8j + 2(l % 4) + e.
-__device__ inline void wgmma(float (&d)[64], u64 a, u64 b, bool accumulate) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %66, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32." ELEMENT "." ELEMENT " "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-      "%64, %65, p, 1, 1, 0, 0; }"
-      : F32(0), F32(32)
-      : "l"(a), "l"(b), "r"(int(accumulate)));
-}
-
 __device__ inline void wgmma(float (&d)[96], u64 a, u64 b, bool accumulate) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %98, 0;\n"
@@ -174,23 +158,6 @@ __device__ inline void wgmma(float (&d)[96], u64 a, u64 b, bool accumulate) {
       "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95}, "
       "%96, %97, p, 1, 1, 0, 0; }"
       : F32(0), F32(32), F32(64)
-      : "l"(a), "l"(b), "r"(int(accumulate)));
-}
-
-__device__ inline void wgmma(float (&d)[128], u64 a, u64 b, bool accumulate) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %130, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32." ELEMENT "." ELEMENT " "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
-      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
-      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "
-      "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
-      "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}, "
-      "%128, %129, p, 1, 1, 0, 0; }"
-      : F32(0), F32(32), F32(64), F32(96)
       : "l"(a), "l"(b), "r"(int(accumulate)));
 }
 

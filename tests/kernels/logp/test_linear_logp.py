@@ -48,11 +48,11 @@ def test_every_option(path, workspace, entropy, softcap):
 @each_path
 @pytest.mark.parametrize("entropy", [False, True], ids=["logp", "entropy"])
 def test_part_of_the_vocabulary_kept(path, entropy, monkeypatch):
-    hidden, weight, target = path.head(rows=100, vocab=1500)
+    hidden, weight, target = path.head(rows=100, vocab=3500)
     column = 100 * path.dtype.itemsize
-    monkeypatch.setattr(workspace, "DEFAULT", 512 * column)
+    monkeypatch.setattr(workspace, "DEFAULT", 800 * column)
     target[7::5] = -100
-    assert_right(path, hidden, weight, target, path.randn(1500), entropy=entropy, workspace=1300 * column)
+    assert_right(path, hidden, weight, target, path.randn(3500), entropy=entropy, workspace=2400 * column)
 
 
 @each_path

@@ -22,8 +22,7 @@ from workbench.kernels.logp.softmax import (
     through_cap,
 )
 
-FORWARD = dict(most=4096, per_warp=512, stages=1)
-BACKWARD = dict(most=4096, per_warp=512)
+LONG_ROW = 8192  # from here on, loading ahead through shared memory pays
 VARYING = ["inner", "outer_stride", "inner_stride", "targets", "temperatures", "ignore_index"]
 
 
@@ -94,21 +93,18 @@ def _arguments(p: Problem) -> tuple[object, ...]:
 
 
 def _block(vocab: int, most: int) -> int:
-    return min(max(1 << (vocab - 1).bit_length(), 256), most)
+    return min(max(1 << (vocab - 1).bit_length(), 512), most)
 
 
 def forward(p: Problem, scores: Scores) -> None:
-    block = _block(p.vocab, FORWARD["most"])
-    warps = max(block // FORWARD["per_warp"], 1)
+    block, stages = _block(p.vocab, 2048), 3 if p.vocab >= LONG_ROW else 1
     # Fused multiply-adds would be formed differently for different layouts.
-    _forward[(p.rows,)](
-        *_arguments(p), *scores[:3], block, FORWARD["stages"], num_warps=warps, enable_fp_fusion=False
-    )
+    _forward[(p.rows,)](*_arguments(p), *scores[:3], block, stages, num_warps=block // 512, enable_fp_fusion=False)
 
 
 def backward(
     p: Problem, stats: Tensor, kept: Tensor | None, upstream: Upstream, gradients: Gradients, live: int | None
 ) -> None:
-    block = _block(p.vocab, BACKWARD["most"])
+    block = _block(p.vocab, 4096)
     grid = (p.rows * -(-p.vocab // block),)
-    _backward[grid](*_arguments(p), stats, *upstream, gradients.x, block, num_warps=max(block // BACKWARD["per_warp"], 1))
+    _backward[grid](*_arguments(p), stats, *upstream, gradients.x, block, num_warps=max(block // 1024, 1))

@@ -9,10 +9,10 @@ from torch import Tensor
 from workbench.kernels import jit
 from workbench.kernels.logp.tiles import Job
 
-BM, BN, BK, STAGES = 128, 256, 64, 4
+BM, BN, BK, STAGES = 128, 192, 64, 5
 THREADS = 384
-SHARED_BYTES = STAGES * (BM + BN) * BK * 2 + 8 * 2 * 2048 + 1024 + 16 * STAGES  # stages, staging, alignment, barriers
-BAND_BYTES = 16 << 20  # of hidden states, which stay in L2 while the vocabulary streams past them
+SHARED_BYTES = STAGES * (BM + BN) * BK * 2 + 8 * 2048 + 1024 + 16 * STAGES  # stages, staging, alignment, barriers
+BAND_BYTES = 12 << 20  # of hidden states, which stay in L2 while the vocabulary streams past them
 
 
 class _Arguments(ctypes.Structure):
@@ -26,7 +26,7 @@ class _Arguments(ctypes.Structure):
 
 def defines(bf16: bool, reduce: bool, store: bool, entropy: bool, bias: bool, softcap: bool) -> jit.Defines:
     flags = {"BF16": bf16, "REDUCE": reduce, "STORE": store, "ENTROPY": entropy, "BIAS": bias, "SOFTCAP": softcap}
-    return *flags.items(), ("BM", BM), ("BN", BN), ("BK", BK), ("STAGES", STAGES), ("PINGPONG",0),("BUFFERS",2),("LAG",1),("EVICT",1)
+    return *flags.items(), ("BM", BM), ("BN", BN), ("BK", BK), ("STAGES", STAGES)
 
 
 @functools.cache

@@ -5,6 +5,8 @@ factor a row, which goes onto the small matrices instead: the hidden states, and
 No float is added atomically, so the gradients have the same bits on every run.
 """
 
+from itertools import pairwise
+
 import torch
 import triton
 import triton.language as tl
@@ -88,19 +90,22 @@ class _Pass:
         )  # fmt: skip
 
     def multiply(self, block: Tensor, first: int, start: int, of_weight: Tensor | None, factored: bool) -> None:
-        rows, columns = slice(first, first + block.shape[0]), slice(start, start + block.shape[1])
+        rows, width = slice(first, first + block.shape[0]), block.shape[1]
         if not self.counted:
-            _clear_unscored[(len(block),)](block, block.stride(0), self.packing.count, first, block.shape[1])
+            _clear_unscored[(len(block),)](block, block.stride(0), self.packing.count, first, width)
         gradient_rows.place_targets(self.packing, self.c, block, first, start, factored)
-        if self.hidden_sums is not None:
-            _product(self.hidden_sums[rows], block, self.weight[columns], add=start > 0)
-        if of_weight is not None:
-            if factored:
-                gather(self.p, self.packing, self.hidden, factor=self.c.nudged)
-            _product(of_weight, block.T, self.hidden[rows], add=first > 0)
-        if self.bias_sums is not None:
-            weights = self.c.nudged[None, rows].to(block.dtype) if factored else block.new_ones((1, len(block)))
-            _product(self.bias_sums[:, columns], weights, block, add=first > 0)
+        if of_weight is not None and factored:
+            gather(self.p, self.packing, self.hidden, factor=self.c.nudged)
+        # cuBLAS is several times slower on a width that 8 does not divide, so the last few tokens go apart.
+        for begin, end in pairwise(sorted({0, width // 8 * 8, width})):
+            part, tokens = block[:, begin:end], slice(start + begin, start + end)
+            if self.hidden_sums is not None:
+                _product(self.hidden_sums[rows], part, self.weight[tokens], add=tokens.start > 0)
+            if of_weight is not None:
+                _product(of_weight[begin:end], part.T, self.hidden[rows], add=first > 0)
+            if self.bias_sums is not None:
+                weights = self.c.nudged[None, rows].to(block.dtype) if factored else block.new_ones((1, len(block)))
+                _product(self.bias_sums[:, tokens], weights, part, add=first > 0)
 
     def walk(self, begin: int) -> None:
         """Takes the vocabulary from `begin` on in blocks."""

@@ -19,7 +19,7 @@ from workbench.kernels.logp.softmax import LARGEST, SHIFT, STATS, finish_row, re
 from workbench.kernels.logp.tiles import Backend, Job, padded_bias
 
 HEADROOM = tl.constexpr(48.0)
-TILE = tl.constexpr(workspace.TILE)
+TILE = tl.constexpr(workspace.ROWS)
 FINISH_ROWS, FINISH_TILES = tl.constexpr(8), tl.constexpr(128)
 
 

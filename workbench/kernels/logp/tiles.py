@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workbench.kernels.logp.problem import Problem
 from workbench.kernels.logp.rows import Packing
-from workbench.kernels.logp.workspace import TILE, round_up
+from workbench.kernels.logp.workspace import COLUMNS
 
 
 class Job(NamedTuple):
@@ -45,9 +45,9 @@ class Backend(Protocol):
 
 
 def padded_bias(p: Problem) -> Tensor | None:
-    """In fp32, and in whole tiles, so that a kernel reads it without a mask."""
+    """In fp32, and a tile longer, so that a kernel reads it without a mask."""
     if p.bias is None:
         return None
-    bias = p.bias.new_zeros(round_up(p.vocab, TILE), dtype=torch.float32)
+    bias = p.bias.new_zeros(p.vocab + COLUMNS, dtype=torch.float32)
     bias[: p.vocab] = p.bias
     return bias

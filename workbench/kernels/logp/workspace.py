@@ -13,7 +13,7 @@ from workbench.kernels.logp.problem import Problem
 
 DEFAULT = 384 << 20
 FORWARD = 112 << 20  # for one slab of packed rows and their partial sums
-TILE = 256  # blocks and slabs start on multiples of this, which every kernel's tile divides
+ROWS, COLUMNS = 256, 768  # slabs and blocks are multiples of these, which every kernel's tile divides
 LINE = 64  # elements; pitches are multiples of this, so that rows start on cache lines
 NARROW = 4096  # with fewer columns a block, adding to the hidden gradient costs more than the product
 
@@ -22,10 +22,10 @@ def round_up(n: int, step: int) -> int:
     return (n + step - 1) // step * step
 
 
-def _even_parts(total: int, most: int) -> int:
-    """The smallest multiple of TILE that cuts `total` into as few parts as `most` allows."""
-    parts = math.ceil(total / max(most // TILE * TILE, TILE))
-    return round_up(math.ceil(total / parts), TILE)
+def _even_parts(total: int, most: int, step: int) -> int:
+    """The smallest multiple of `step` that cuts `total` into as few parts as `most` allows."""
+    parts = math.ceil(total / max(most // step * step, step))
+    return round_up(math.ceil(total / parts), step)
 
 
 def kept_elements(p: Problem) -> int | None:
@@ -45,13 +45,13 @@ def kept_elements(p: Problem) -> int | None:
 def kept_matrix(p: Problem, kept: torch.Tensor) -> torch.Tensor:
     """Views the buffer as [rows, the columns that it holds], which may be none."""
     pitch = max(kept.numel() - LINE, 0) // p.rows
-    columns = p.vocab if pitch >= round_up(p.vocab, LINE) else pitch // TILE * TILE
+    columns = p.vocab if pitch >= round_up(p.vocab, LINE) else pitch // COLUMNS * COLUMNS
     return kept.as_strided((p.rows, columns), (round_up(columns, LINE), 1))
 
 
 def forward_slab(p: Problem, row_bytes: int) -> int:
     """Rows a launch of the forward pass."""
-    return min(p.rows, _even_parts(p.rows, min(p.workspace, FORWARD) // row_bytes))
+    return min(p.rows, _even_parts(p.rows, min(p.workspace, FORWARD) // row_bytes, ROWS))
 
 
 def backward_block(p: Problem, rows: int, columns: int, kept_bytes: int) -> tuple[int, int]:
@@ -59,7 +59,7 @@ def backward_block(p: Problem, rows: int, columns: int, kept_bytes: int) -> tupl
     budget = max(min(p.workspace - kept_bytes, DEFAULT), 0)
     cells = budget // p.x.dtype.itemsize
     if cells // rows >= min(columns, NARROW):
-        return rows, _even_parts(columns, cells // rows)
+        return rows, _even_parts(columns, cells // rows, COLUMNS)
     # Otherwise that slice is summed over slabs of rows in fp32, which takes up to a quarter of the budget.
-    width = _even_parts(columns, min(math.isqrt(cells), budget // 16 // p.x.shape[-1]))
-    return min(rows, _even_parts(rows, cells * 3 // 4 // width)), width
+    width = _even_parts(columns, min(math.isqrt(cells), budget // 16 // p.x.shape[-1]), COLUMNS)
+    return min(rows, _even_parts(rows, cells * 3 // 4 // width, ROWS)), width
