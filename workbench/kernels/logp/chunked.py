@@ -9,7 +9,8 @@ from torch import Tensor
 from workbench.kernels.logp.problem import Gradients, Problem, Scores, Upstream, as_rows
 
 LOWEST = torch.finfo(torch.float32).min
-CHUNK_BYTES = 32 << 20  # a larger chunk falls out of the caches
+CHUNK_BYTES = 4 << 20  # a larger chunk falls out of the caches
+NARROWEST = 512  # fewer columns starve the products
 
 
 class _Rows(NamedTuple):
@@ -34,11 +35,11 @@ def _live(p: Problem) -> _Rows:
 def _chunks(p: Problem, rows: _Rows) -> Iterator[tuple[slice, Tensor, Tensor | None, tuple[Tensor, Tensor]]]:
     """Yields the columns, their capped logits, their fp32 weights, and where the targets are among them."""
     depth = 0 if p.weight is None else p.weight.shape[1]
-    width = max(CHUNK_BYTES // 4 // max(p.rows, depth), 128)
+    width = max(CHUNK_BYTES // 4 // max(p.rows, depth), NARROWEST)
     for start in range(0, p.vocab, width):
         columns, weight = slice(start, start + width), None
         if p.weight is None or rows.hidden is None:
-            z = as_rows(p.x)[..., columns].reshape(p.rows, -1)[rows.index].float()
+            z = as_rows(p.x)[..., columns].reshape(p.rows, -1).index_select(0, rows.index).float()
         else:
             weight = p.weight[columns].float()
             with torch.autocast(p.x.device.type, enabled=False):
@@ -60,9 +61,10 @@ def forward(p: Problem, scores: Scores) -> None:
         picked[targets[0], 0] = z[targets]
         z[targets] = -torch.inf
         tops.append(z.amax(1, keepdim=True).clamp(min=LOWEST))
-        e = z.sub_(tops[-1]).div_(rows.temperature).exp()
+        x = z.sub_(tops[-1]).div_(rows.temperature)
+        e = x.exp() if p.entropy else x.exp_()
         totals.append(e.sum(1, keepdim=True))
-        moments.append(z.clamp_(min=LOWEST).mul_(e).sum(1, keepdim=True) if p.entropy else moments[0])
+        moments.append(x.clamp_(min=LOWEST).mul_(e).sum(1, keepdim=True) if p.entropy else moments[0])
 
     each_top, total, moment = torch.cat(tops, 1), torch.cat(totals, 1), torch.cat(moments, 1)
     top = each_top.amax(1, keepdim=True)
@@ -88,7 +90,7 @@ def backward(
     for columns, z, weight, targets in _chunks(p, rows):
         cap_slope = None if p.softcap is None else 1 - (z / p.softcap).square_()
         log_p = z.sub_(top).div_(rows.temperature).sub_(log_sum)
-        of_z = log_p.exp().mul_(-of_logp)
+        of_z = (log_p.exp_() if upstream.entropy is None else log_p.exp()).mul_(-of_logp)
         of_z[targets] = (of_logp * miss)[targets[0], 0]
         if upstream.entropy is not None:
             of_entropy = upstream.entropy.view(-1, 1)[rows.index] / rows.temperature
@@ -96,7 +98,7 @@ def backward(
         if cap_slope is not None:
             of_z *= cap_slope
         if weight is None and of_x is not None:
-            of_x[rows.index, columns] = of_z.to(of_x.dtype)
+            of_x[:, columns].index_copy_(0, rows.index, of_z.to(of_x.dtype))
         if weight is not None and of_hidden is not None:
             of_hidden.addmm_(of_z, weight)
         if rows.hidden is not None and gradients.weight is not None:

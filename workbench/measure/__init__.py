@@ -1,0 +1,1 @@
+"""Checks, times and weighs functions of tensors. It knows no kernel."""

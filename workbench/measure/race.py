@@ -1,0 +1,207 @@
+"""Races the contenders on one case: check, weigh, then time interleaved. A failure is a row like any other."""
+
+import contextlib
+import functools
+import gc
+import math
+from collections.abc import Callable, Iterator, Mapping
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from workbench.measure import accuracy, counts, machine, rounds, timers
+from workbench.measure.memory import peak_mib
+from workbench.measure.statistics import speedup
+from workbench.measure.study import Case, Contender, Settings, Study, Unavailable
+from workbench.measure.trial import Trial
+
+Row = dict[str, Any]
+AGAIN = "\0again"  # the baseline's second entry, which measures the noise
+
+
+class Outcome(NamedTuple):
+    rows: list[Row]
+    conditions: dict[str, Any]
+
+
+class DeviceLost(RuntimeError):
+    """The CUDA context is poisoned, and nothing more can run in this process."""
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).strip().split(chr(10))[:3])}"[:400]
+
+
+def failure(error: BaseException) -> Row:
+    if isinstance(error, Unavailable):
+        return {"status": "unavailable", "reason": str(error)}
+    if isinstance(error, ModuleNotFoundError):
+        return {"status": "unavailable", "reason": f"{error}: install the package that provides it"}
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return {"status": "oom", "reason": "out of memory"}
+    return {"status": "crashed", "reason": describe(error)}
+
+
+def _release(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+class _Race:
+    def __init__(self, study: Study, case: Case, settings: Settings, announce: Callable[[str | None], None]) -> None:
+        self.study, self.case, self.settings, self.announce = study, case, settings, announce
+        self.device = torch.device(settings.device)
+        self.rows: dict[str, Row] = {}
+        self.ready: dict[str, tuple[timers.Step, timers.Pace]] = {}
+        self.turns: dict[str, Callable[[], float]] = {}
+
+    def drop(self, name: str, row: Row) -> None:
+        self.rows[name] = row
+        for entry in (name, AGAIN) if name == self.study.baseline else (name,):
+            self.ready.pop(entry, None)
+            self.turns.pop(entry, None)
+
+    @contextlib.contextmanager
+    def blame(self, entry: str) -> Iterator[None]:
+        """What goes wrong inside is this contender's row."""
+        name = self.study.baseline if entry == AGAIN else entry
+        self.announce(name)
+        try:
+            yield
+            timers.synchronize(self.device)
+        except (Exception, SystemExit) as error:
+            try:
+                timers.synchronize(self.device)
+            except RuntimeError as lost:
+                raise DeviceLost(describe(lost)) from error
+            self.drop(name, failure(error))
+            self.trial.restore()
+
+    def spoil_free_memory(self) -> None:
+        """Freed blocks may hold right answers, which a kernel that writes nothing would pass off as its own."""
+        blocks = [torch.empty_like(e.values, dtype=e.dtype) for e in self.expected for _ in range(2)]
+        for block in blocks:
+            block.fill_(math.nan if block.is_floating_point() else 1)
+
+    def check(self, name: str, step: timers.Step, yardstick: bool) -> None:
+        """Calls twice: the first call compiles, and a fault in state that is kept shows on the second."""
+        row: Row = {"status": "ok", "yardstick": True} if yardstick else {"status": "ok"}
+        for call in range(2):
+            self.spoil_free_memory()
+            run = functools.partial(step.run, step.prepare())
+            results, row["mib"] = peak_mib(run, self.device) if call else (run(), None)
+            timers.synchronize(self.device)
+            if not yardstick and row["status"] == "ok":
+                judged = accuracy.judge(results, self.expected, self.study.tolerance)
+                row |= {"errors": {k: e._asdict() for k, e in judged.errors.items()}, "error": judged.error}
+                row |= {"limit": judged.limit} | ({"status": "wrong", "reason": judged.reason} if judged.reason else {})
+            del run, results
+            if changed := self.trial.overwritten():
+                return self.drop(name, {"status": "wrong", "reason": f"wrote into its input, {changed}"})
+        if self.device.type == "cuda" and timers.leaves_work_behind(step):
+            return self.drop(name, {"status": "wrong", "reason": "left work on a stream that it did not join"})
+        self.rows[name], self.ready[name] = row, (step, timers.pace(step, self.device))
+
+    def time(self) -> dict[str, list[float]]:
+        if self.study.baseline in self.ready:
+            self.ready[AGAIN] = self.ready[self.study.baseline]
+        slowest_ms = max((pace.total_ms for _, pace in self.ready.values()), default=0)
+        for entry in list(self.ready):
+            if entry in self.ready:
+                with self.blame(entry):
+                    self.turns[entry] = rounds.turn(*self.ready[entry], slowest_ms, self.settings)
+        samples: dict[str, list[float]] = {entry: [] for entry in self.turns}
+        for entry, counted in rounds.order(self.turns, self.settings):
+            with self.blame(entry):
+                samples[entry] += [self.turns[entry]()] * counted
+        return {entry: samples[entry] for entry in self.turns}
+
+    def late_writer(self) -> bool:
+        """After the timing: if an input has changed since the checks, finds who writes it and drops them."""
+        if not (changed := self.trial.overwritten()):
+            return False
+        entries, writers = [entry for entry in self.turns if entry != AGAIN], []
+        for entry in entries:
+            with self.blame(entry):
+                self.turns[entry]()
+                writers += [entry] if self.trial.overwritten() else []
+        for entry in writers or entries:
+            who = "wrote" if writers else "some contender wrote"
+            self.drop(entry, {"status": "wrong", "reason": f"{who} into its input, {changed}, while it was timed"})
+        return True
+
+    def summarise(self, samples: dict[str, list[float]]) -> dict[str, Any]:
+        work, base = self.study.work(self.case), self.study.baseline
+        baseline = samples.get(base) if self.rows.get(base, {}).get("status") == "ok" else None
+        for name in samples.keys() - {AGAIN}:
+            row, ms = self.rows[name], median(samples[name])
+            row |= {"ms": ms, "host_ms": self.ready[name][1].host_ms, "samples_ms": samples[name]}
+            if row["status"] != "ok" or row.get("yardstick"):
+                continue
+            row |= {} if work.flops is None else {"tflops": counts.tflops(work.flops, ms)}
+            row |= {} if work.bytes is None else {"gb_per_s": counts.gb_per_s(work.bytes, ms)}
+            if baseline is not None and name != base:
+                found = speedup(baseline, samples[name])
+                row |= dict(zip(("speedup", "speedup_low", "speedup_high"), found, strict=True), verdict=found.verdict)
+        if baseline is None:
+            return {}
+        itself = speedup(baseline, samples[AGAIN])
+        return {"noise": max(itself.high - 1, 1 - itself.low), "baseline_again_ms": samples[AGAIN]}
+
+    def run(self, contenders: Mapping[str, Contender], own_processes: int) -> dict[str, Any]:
+        entries = {name: f for name, f in {**contenders, **self.study.yardsticks}.items() if name not in self.rows}
+        self.announce(None)
+        try:
+            self.trial = Trial(self.study, self.case, self.device, self.settings.seed)
+            self.expected = self.trial.expectations()
+        except (RuntimeError, MemoryError) as error:
+            if failure(error)["status"] != "oom":
+                raise
+            self.rows |= {name: {"status": "oom", "reason": "the inputs and the oracle do not fit"} for name in entries}
+            return {}
+        try:
+            for name, contender in entries.items():
+                if self.device.type == "cuda":
+                    torch.cuda.empty_cache()
+                yardstick = name in self.study.yardsticks
+                with self.blame(name):
+                    self.check(name, self.trial.step(contender, yardstick=yardstick), yardstick)
+            with machine.watch(self.device, own_processes) as seen:
+                samples = self.time()
+                while self.late_writer():
+                    samples = self.time()
+        except KeyboardInterrupt:
+            self.trial.restore()
+            raise
+        self.announce(None)
+        self.trial.restore()
+        limits = {} if self.study.tolerance else {e.name: e.limit._asdict() for e in self.expected}
+        return {"oracle": self.trial.oracle, "limits": limits, **seen, **self.summarise(samples)}
+
+
+def race(
+    study: Study,
+    case: Case,
+    contenders: Mapping[str, Contender],
+    settings: Settings,
+    failed: Mapping[str, Row],
+    announce: Callable[[str | None], None] = lambda name: None,
+    own_processes: int = 1,
+) -> Outcome:
+    """`failed` holds the rows of contenders that are not to run. `announce` hears whose code runs next."""
+    torch.compiler.reset()  # over a sweep, a compiled function would otherwise go dynamic and then eager
+    device, running = torch.device(settings.device), _Race(study, case, settings, announce)
+    running.rows |= failed
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        conditions, rows = running.run(contenders, own_processes), running.rows
+        del running
+        _release(device)
+    where = {"study": study.name, "case": case}
+    cold = settings.cold and device.type == "cuda"
+    method = {"timer": settings.timer, "load": settings.load} if device.type == "cuda" else {"timer": "wall clock"}
+    return Outcome(
+        [where | {"contender": name, "ms": None, "mib": None} | rows[name] for name in (*contenders, *study.yardsticks)],
+        where | {"baseline": study.baseline, **method, "cache": "cold" if cold else "warm"} | conditions,
+    )

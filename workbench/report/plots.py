@@ -1,0 +1,173 @@
+"""The one plot style, and the kinds of plot that notebooks draw. A wrong result is never drawn as a fast one."""
+
+import base64
+import io
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from PIL import Image
+
+from workbench.report.record import Record, Row
+from workbench.report.tables import Race
+
+OURS = ("#0b5cad", "#12a5b8", "#8fb4e3", "#27336e")
+OTHERS = ("#6b6b6b", "#e07b00", "#3b9a4a", "#c03a7c", "#8a5ac2", "#b59a00", "#8c564b", "#d62728")
+MARKERS = "osD^vPXh"
+STYLE: Any = {
+    "font.size": 9.5,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+    "text.parse_math": False,  # a contender's name is no formula
+}
+PLAIN = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1000 else f"{value:g}")
+
+
+@dataclass(frozen=True)
+class Picture:
+    png: bytes
+    title: str
+    headline: bool = False  # the dashboard copies this one out
+
+    def _repr_mimebundle_(self, **_: object) -> tuple[dict[str, str], dict[str, Any]]:
+        data = {"image/png": base64.b64encode(self.png).decode(), "text/plain": self.title}
+        return data, {"headline": True} if self.headline else {}
+
+
+class Canvas:
+    """Panels that share a legend. A contender's look follows from its place in the record, so it never changes."""
+
+    def __init__(self, record: Record, title: str, rows: int = 1, columns: int = 1, height: float = 3.4) -> None:
+        names = dict.fromkeys(row["contender"] for row in record["rows"] if not row.get("yardstick"))
+        ours, others = itertools.cycle(OURS), itertools.cycle(OTHERS)
+        self.looks: dict[str, dict[str, Any]] = {
+            name: {"color": next(ours if name.startswith("workbench") else others), "marker": marker}
+            for name, marker in zip(names, itertools.cycle(MARKERS))
+        }
+        self.title, self.drawn = f"{title} ({record['device']['name']})", set[str]()
+        with matplotlib.rc_context(STYLE):
+            self.figure = Figure((10, height * rows + 0.9), dpi=100, layout="constrained", facecolor="white")
+            self.panels: list[Axes] = list(self.figure.subplots(rows, columns, squeeze=False).flat)
+
+    def draw(self, axes: Axes, name: str, x: Any, y: Any, **style: Any) -> None:
+        self.drawn.add(name)
+        axes.plot(x, y, **{"linestyle": "", "markersize": 8, "markeredgecolor": "white", **self.looks[name], **style})
+
+    def picture(self, headline: bool = False) -> Picture:
+        names = [name for name in self.looks if name in self.drawn]
+        with matplotlib.rc_context(STYLE):
+            self.figure.suptitle(self.title, fontweight="bold")
+            handles = [Line2D([], [], linestyle="", markersize=7, **self.looks[name]) for name in names]
+            if names:
+                self.figure.legend(handles, names, loc="outside lower center", ncols=min(len(names), 4))
+            for text in self.figure.findobj(matplotlib.text.Text):
+                text.set_parse_math(False)
+            self.figure.savefig(full := io.BytesIO(), format="png")
+        # A palette makes it a third of the size.
+        Image.open(full).convert("RGB").quantize(128, Image.Quantize.FASTOCTREE).save(small := io.BytesIO(), "png", optimize=True)
+        return Picture(small.getvalue(), self.title, headline)
+
+
+def right_rows(race: Race) -> dict[str, Row]:
+    return {name: row for name, row in race["rows"].items() if row["status"] == "ok" and not row.get("yardstick")}
+
+
+def logarithmic(axes: Axes, which: str, ticks: Sequence[float] = (1,)) -> None:
+    getattr(axes, f"set_{which}scale")("log")
+    axis = getattr(axes, f"{which}axis")
+    axis.set(major_locator=LogLocator(subs=ticks), major_formatter=PLAIN, minor_formatter=NullFormatter())
+
+
+def limit_line(axes: Axes, value: float, text: str, vertical: bool = False, below: bool = False) -> None:
+    style: dict[str, Any] = {"textcoords": "offset points", "fontsize": 8.5, "color": "#333"}
+    (axes.axvline if vertical else axes.axhline)(value, color="#333", linestyle="--", linewidth=1, zorder=1)
+    if vertical:
+        axes.annotate(text, (value, 1), (-3, -2), xycoords=axes.get_xaxis_transform(), ha="right", va="top", **style)
+    else:
+        offset, side = ((3, -3), "top") if below else ((3, 3), "bottom")
+        axes.annotate(text, (0, value), offset, xycoords=axes.get_yaxis_transform(), va=side, **style)
+
+
+def _left_out(race: Race) -> str:
+    return "".join(f"\n{name}: {row['status']}" for name, row in race["rows"].items() if row["status"] not in ("ok", "unavailable"))
+
+
+def time_against_memory(canvas: Canvas, axes: Axes, race: Race, title: str, floor: tuple[float, str] | None) -> None:
+    rows = right_rows(race)
+    for name, row in rows.items():
+        canvas.draw(axes, name, max(row["mib"], 0.01), row["ms"], markersize=10)
+    if floor is not None:
+        limit_line(axes, *floor, below=True)
+    axes.set(title=title, xlabel="peak memory above the inputs (MiB)", ylabel="latency (ms)")
+    axes.text(0.02, 0.02, _left_out(race), transform=axes.transAxes, fontsize=8, color="#777")
+    if rows:
+        memory = [max(row["mib"], 0.01) for row in rows.values()]
+        logarithmic(axes, "x", (1,) if max(memory) > 30 * min(memory) else (1, 3))
+        axes.set(xlim=(min(memory) / 2, max(memory) * 2), ylim=(0, max(row["ms"] for row in rows.values()) * 1.12))
+
+
+def by_case(canvas: Canvas, axes: Axes, races: Sequence[Race], labels: Sequence[str], value: Callable[[Row], float]) -> None:
+    """Horizontal bars, in a group a case."""
+    for place, race in enumerate(races):
+        rows = {name: row for name, row in race["rows"].items() if not row.get("yardstick")}
+        for i, (name, row) in enumerate(rows.items()):
+            y = place + (i - (len(rows) - 1) / 2) * 0.8 / len(rows)
+            if row["status"] == "ok":
+                canvas.drawn.add(name)
+                axes.barh(y, value(row), 0.74 / len(rows), color=canvas.looks[name]["color"])
+            else:
+                axes.text(0, y, f" {name}: {row['status']}", va="center", fontsize=8, color="#777")
+    axes.set_yticks(range(len(races)), labels)
+    axes.set_ylim(len(races) - 0.5, -0.9)
+    axes.xaxis.set_major_formatter(PLAIN)
+    axes.grid(False, axis="y")
+
+
+def memory_sweep(record: Record, races: Sequence[Race], along: str, title: str) -> Picture:
+    canvas = Canvas(record, title)
+    (axes,), limit = canvas.panels, record["device"]["memory_mib"]
+    for name in dict.fromkeys(name for race in races for name in right_rows(race)):
+        points = [(race["case"][along], right_rows(race)[name]["mib"]) for race in races if name in right_rows(race)]
+        canvas.draw(axes, name, *zip(*points, strict=True), linestyle="-")
+        for race in races:
+            if race["rows"].get(name, {}).get("status") == "oom":
+                canvas.draw(axes, name, race["case"][along], limit, marker="X", markersize=12)
+                axes.annotate("out of memory", (race["case"][along], limit), (0, 8), textcoords="offset points", ha="center")
+    limit_line(axes, limit, f"the device's memory, {limit:,} MiB")
+    logarithmic(axes, "x")
+    logarithmic(axes, "y")
+    axes.set_xticks([race["case"][along] for race in races])
+    axes.set(xlabel=along, ylabel="peak memory above the inputs (MiB)", ylim=(None, limit * 2))
+    return canvas.picture()
+
+
+def errors(record: Record, races: Sequence[Race], measures: dict[str, str], title: str) -> Picture:
+    """A panel an output, and in it a point for each case and contender. `measures` picks "largest" or "rms"."""
+    canvas = Canvas(record, title, columns=len(measures), height=2.6)
+    names = list(dict.fromkeys(name for race in races for name, row in race["rows"].items() if row.get("errors")))
+    for axes, (output, kind) in zip(canvas.panels, measures.items(), strict=True):
+        for race in races:
+            for name, row in race["rows"].items():
+                if error := row.get("errors", {}).get(output, {}).get(kind):
+                    canvas.draw(axes, name, error, names.index(name))
+        if limits := [race["limits"][output][kind] for race in races if output in race.get("limits", {})]:
+            limit_line(axes, max(limits), "limit", vertical=True)
+            logarithmic(axes, "x")
+            axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0e}"))
+            axes.set_xlim(axes.get_xlim()[0] / 3, axes.get_xlim()[1] * 3)
+        axes.set_yticks(range(len(names)), names if axes is canvas.panels[0] else [""] * len(names))
+        axes.set(title=output, xlabel="largest absolute error" if kind == "largest" else "relative rms error")
+        axes.set_ylim(len(names) - 0.5, -1)
+    canvas.drawn.clear()  # the axis names them
+    return canvas.picture()

@@ -1,0 +1,21 @@
+"""Keeps this machine and its user out of text that goes into a run."""
+
+import os
+import re
+import socket
+from pathlib import Path
+
+PATH = re.compile(r"(?<![\w./:<-])/(?:[^\s/'\"<>:,()]+/)+(?=[^\s/'\"<>:,()]*)")
+SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY|CREDENTIAL")
+
+
+def scrub(text: str) -> str:
+    """Cuts an absolute path to its last part, and hides the names of the host and the user, and secrets."""
+    home = Path.home()
+    for name, value in os.environ.items():
+        if SECRET.search(name.upper()) and len(value) >= 8:
+            text = text.replace(value, "<hidden>")
+    text = PATH.sub("", text.replace(f"{home}/", "/home/"))
+    for name in filter(None, (socket.gethostname(), home.name)):
+        text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", "<hidden>", text)
+    return text

@@ -1,0 +1,181 @@
+"""What notebooks/linear_logp.ipynb reads out of its record: the sentence, the targets, the plots."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from workbench.measure.study import Case
+from workbench.report import plots, tables, text
+from workbench.report.record import Record, Row
+from workbench.report.tables import Race, of_study
+from workbench.report.text import Shown, figure
+from workbench.studies.linear_logp import ALL_ROWS, GEMM, KEEPING, TARGET_SHAPES, gemms, gradient_mib
+
+FORWARD, TRAINING = "forward", "forward+backward"
+
+
+def _shape(case: Case) -> tuple[int, int, int]:
+    return case["tokens"], case["hidden"], case["vocab"]
+
+
+def _title(case: Case) -> str:
+    return "{:,} tokens × {:,} × {:,}".format(*_shape(case))
+
+
+def _ok(race: Race, name: str) -> Row | None:
+    row: Row | None = race["rows"].get(name)
+    return row if row is not None and row["status"] == "ok" else None
+
+
+def _largest(record: Record, study: str, count: int) -> list[Race]:
+    return sorted(of_study(record, study), key=lambda race: race["case"]["tokens"] * race["case"]["vocab"])[-count:]
+
+
+def _relative_to(yardstick: str) -> tables.Column:
+    return lambda row, race: row["ms"] / other["ms"] if (other := _ok(race, yardstick)) else None
+
+
+def _million_tokens_a_second(row: Row, race: Race) -> float:
+    return float(row["case"]["batch"] * row["case"]["sequence"] / row["ms"] / 1e3)
+
+
+IN_GEMMS = {"G": _relative_to(GEMM)}
+OF_ALL_ROWS = {"share of the full time": _relative_to(ALL_ROWS)}
+TOKEN_RATE = {"M tokens/s": _million_tokens_a_second}
+
+
+def headline(record: Record) -> list[dict[str, Any]]:
+    picks = (FORWARD, "workbench", ""), (TRAINING, "workbench", ""), (TRAINING, KEEPING, ", large workspace")
+    return [
+        {"title": f"{study}{more}", "size": _title(race["case"]), "study": study, "case": race["case"], "contender": name}
+        for study, name, more in picks
+        for race in _largest(record, study, 1)
+        if name in race["rows"]
+    ]
+
+
+def sentence(record: Record) -> Shown:
+    def cost(race: Race, name: str) -> str:
+        row = race["rows"][name]
+        if row["status"] != "ok":
+            return f"{name} is {row['status']}" if row["status"] in ("wrong", "unavailable") else f"{name} fails ({row['status']})"
+        against = f" ({row['speedup']:.2f}×, {row['verdict']})" if "speedup" in row else ""
+        return f"{name} takes {figure(row['ms'])} ms{against} and {figure(row['mib'])} MiB"
+
+    def clause(race: Race) -> str:
+        mine = [n for n in race["rows"] if n in ("workbench", KEEPING) or n not in (*PEERS, race["baseline"], GEMM)]
+        costs = [cost(race, name).replace(f"{KEEPING} ", "with the large workspace it ") for name in mine]
+        return f"{race['study']}, {cost(race, race['baseline'])}, while {', and '.join(costs)}"
+
+    chosen = [*_largest(record, FORWARD, 1), *_largest(record, TRAINING, 1)]
+    where = f"On {record['device']['name']}, at {_title(chosen[0]['case'])} in {chosen[0]['case']['dtype']}"
+    return text.paragraph(f"{where}: {'; '.join(map(clause, chosen))}.", bold=True)
+
+
+PEERS = "eager", "torch.compile", "Liger", "Cut Cross-Entropy", "workbench, portable"
+
+
+class Target(NamedTuple):
+    title: str
+    study: str
+    contender: str
+    bound: float
+    measure: Callable[[Row, Race], float | None]
+    kind: str | None = None
+
+
+def _gradient_error(row: Row, race: Race) -> float | None:
+    """The worst ratio to eager's: either gradient, largest or rms error."""
+    if (eager := _ok(race, "eager")) is None:
+        return None
+    outputs = "gradient of hidden", "gradient of weight"
+    return float(max(row["errors"][o][kind] / eager["errors"][o][kind] for o in outputs for kind in ("largest", "rms")))
+
+
+TARGETS = (
+    Target("forward, G", FORWARD, "workbench", 1.05, IN_GEMMS["G"]),
+    Target("forward, peak MiB", FORWARD, "workbench", 128, lambda row, _: row["mib"]),
+    Target("forward+backward, G", TRAINING, "workbench", 4.3, IN_GEMMS["G"]),
+    Target("forward+backward, MiB above the gradients", TRAINING, "workbench", 512, lambda row, _: row["mib"] - gradient_mib(row["case"])),
+    Target("forward+backward with the large workspace, G", TRAINING, KEEPING, 3.2, IN_GEMMS["G"]),
+    Target("half the rows ignored, share of the forward time", "half ignored", "workbench", 0.55, _relative_to(ALL_ROWS), FORWARD),
+    Target("the same, forward+backward", "half ignored", "workbench", 0.55, _relative_to(ALL_ROWS), TRAINING),
+    Target("largest logp error", FORWARD, "workbench", 1e-4, lambda row, _: row["errors"]["logp"]["largest"]),
+    Target("gradient error over eager's", TRAINING, "workbench", 1, _gradient_error),
+    Target("the same, with the large workspace", TRAINING, KEEPING, 1, _gradient_error),
+)
+
+
+def _verdict(values: list[float | None], met: Callable[[float], bool]) -> str:
+    return "met" if all(value is not None and met(value) for value in values) else "MISSED"
+
+
+def _head_targets(record: Record) -> Iterator[list[str]]:
+    for target in TARGETS:
+        measured = {
+            _shape(race["case"]): target.measure(row, race) if (row := _ok(race, target.contender)) else None
+            for race in of_study(record, target.study)
+            if _shape(race["case"]) in TARGET_SHAPES
+            and race["case"]["dtype"] == "bfloat16"
+            and target.kind in (None, race["case"]["pass"])
+        }
+        if measured:
+            cells = [figure(measured[shape]) or "failed" if shape in measured else "" for shape in TARGET_SHAPES]
+            verdict = _verdict(list(measured.values()), lambda value, bound=target.bound: value <= bound)  # type: ignore[misc]
+            yield [target.title, f"≤ {target.bound:g}", *cells, verdict]
+
+
+def _logits_targets(record: Record) -> Iterator[list[str]]:
+    for race in of_study(record, "from logits"):
+        case, row = race["case"], _ok(race, "workbench")
+        if (case["batch"] * case["sequence"], case["vocab"], case["dtype"]) == (16_384, 128_256, "float16"):
+            share = row["gb_per_s"] / record["ceilings"]["gb_per_s"] if row else None
+            title = f"{case['pass']}, share of the copy bandwidth"
+            yield [title, "≥ 0.9", figure(share) or "failed", _verdict([share], lambda value: value >= 0.9)]
+
+
+def targets(record: Record) -> Shown:
+    head, logits = list(_head_targets(record)), list(_logits_targets(record))
+    if "H100" not in record["device"]["name"] or not (head or logits):
+        return text.paragraph("The targets are set for an H100 and for shapes that this run does not have.")
+    shown = Shown("", "")
+    if head:
+        shown += text.table(["linear_logp", "target", *("{:,} × {:,} × {:,}".format(*s) for s in TARGET_SHAPES), ""], head)
+    if logits:
+        shown += text.table(["logp", "target", "16,384 × 128,256", ""], logits)
+    return shown
+
+
+def time_against_memory(record: Record) -> plots.Picture:
+    chosen = [*_largest(record, FORWARD, 3), *_largest(record, TRAINING, 3)]
+    canvas = plots.Canvas(record, "linear_logp: lower and further left is better", 2, len(chosen) // 2, height=2.9)
+    for axes, race in zip(canvas.panels, chosen, strict=True):
+        count, gemm = gemms(race["case"]), _ok(race, GEMM)
+        floor = (count * gemm["ms"], f"{count} bare GEMM{'s' * (count > 1)}") if gemm else None
+        plots.time_against_memory(canvas, axes, race, f"{race['study']}\n{_title(race['case'])}", floor)
+    return canvas.picture(headline=True)
+
+
+def memory_against_tokens(record: Record) -> plots.Picture:
+    sweep = of_study(record, "sweep")
+    title = "Forward+backward memory, hidden {hidden:,} and vocabulary {vocab:,}".format(**sweep[0]["case"])
+    return plots.memory_sweep(record, sweep, "tokens", title)
+
+
+def errors(record: Record) -> plots.Picture:
+    measures = {"logp": "largest", "gradient of hidden": "rms", "gradient of weight": "rms"}
+    return plots.errors(record, of_study(record, TRAINING), measures, "Error against fp64, a point a shape")
+
+
+def bandwidth(record: Record) -> plots.Picture:
+    all_races = of_study(record, "from logits")
+    vocabs = sorted({race["case"]["vocab"] for race in all_races})[-3:]
+    height = 1 + 0.4 * len(all_races) / len({race["case"]["vocab"] for race in all_races})
+    canvas = plots.Canvas(record, "logp from logits: longer is better", 1, len(vocabs), min(height, 12))
+    for axes, vocab in zip(canvas.panels, vocabs, strict=True):
+        races = [race for race in all_races if race["case"]["vocab"] == vocab]
+        labels = ["{batch} × {sequence}, {pass}".format(**race["case"]) for race in races]
+        plots.by_case(canvas, axes, races, labels, lambda row: row["gb_per_s"])
+        plots.limit_line(axes, record["ceilings"]["gb_per_s"], "a large copy", vertical=True)
+        axes.set(title=f"vocabulary {vocab:,}", xlabel="bytes that must move, over the time (GB/s)")
+    canvas.panels[0].set_ylabel("batch × sequence")
+    return canvas.picture()
