@@ -66,10 +66,11 @@ __device__ inline float quad_max(float x) {
   return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
 }
 
-// From sums to capped logits. WGMMA truncates where IEEE rounds: each step of 16 loses on average half an ulp (0.36 x
-// 2^-23) of a partial sum that is on average half the final one. Giving that back removes most of the error.
+// From sums to capped logits. WGMMA truncates where IEEE rounds: each step of 16 pulls a partial sum a fraction of an
+// ulp towards 0. Over Gaussian operands that comes to 1.6e-8 of the final sum a step, at any depth. Giving it back
+// removes most of the error.
 __device__ inline void activate(float (&z)[2][BN / 2], const Arguments& p, int tile) {
-  const float lost = p.depth * (0.36f * 0x1p-23f / 2 / 16), inverse_cap = 1 / p.softcap;
+  const float lost = p.depth * (1.6e-8f / 16), inverse_cap = 1 / p.softcap;
   const float2* bias = reinterpret_cast<const float2*>(p.bias + p.start + tile * BN) + threadIdx.x % 32;
   float2 pair, held;  // by shuffles: the assembler would hoist 24 loads, and spill
 #pragma unroll

@@ -1,5 +1,20 @@
 """Fast kernels for training and serving language models, and the workbench that judges them."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from workbench.kernels.logp import linear_logp, logp
 
-__all__ = ["linear_logp", "logp"]
+if TYPE_CHECKING:
+    from workbench.studies.race import race
+
+__all__ = ["linear_logp", "logp", "race"]
+
+
+def __getattr__(name: str) -> Any:
+    """These load on first use, so that a trainer imports neither pandas nor matplotlib."""
+    if name == "race":
+        return importlib.import_module("workbench.studies.race").race
+    if name == "testing":
+        return importlib.import_module("workbench.testing")
+    raise AttributeError(f"module 'workbench' has no attribute {name!r}")

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 import workbench as wb
 from workbench.kernels.logp import dispatch
@@ -48,15 +49,15 @@ def main(name, dtype):
         utils=SimpleNamespace(get_device_properties=lambda device: {"max_shared_mem": shared_bytes}),
     )
     triton.runtime.driver.set_active(driver)
-    run, seen = triton.JITFunction.run, set()
+    run = triton.JITFunction.run
 
     def compile_only(function, *arguments, **options):
-        kernel = run(function, *arguments, **options | {"warmup": True})
-        if kernel.hash not in seen:
-            seen.add(kernel.hash)
-            print(json.dumps({"kernel": function.__name__, "rows": rows, "shared_bytes": kernel.metadata.shared}))
+        kernel = run(function, *arguments, **options)
+        print(json.dumps({"kernel": function.__name__, "rows": rows, "shared_bytes": kernel.metadata.shared}))
+        return kernel
 
     triton.JITFunction.run = compile_only
+    CompiledKernel.__getitem__ = lambda kernel, grid: lambda *arguments, stream: None
     dispatch.choose = lambda problem: problem.backend
     for rows in 20, 1, 16, 257, 700, 2048:  # from 700 on, the exponentials outgrow the workspace
         for every_option in False, True:

@@ -50,7 +50,10 @@ def _error(actual: Tensor, exact: Tensor) -> tuple[Error, float]:
     parts = [torch.stack([d.max(), size.max(), d.dot(d), size.dot(size)]) for d, size in _pairs(actual, exact)]
     if not parts:
         return Error(0, 0), 0
-    (largest, top), (square, norm) = torch.stack(parts)[:, :2].amax(0).tolist(), torch.stack(parts)[:, 2:].sum(0).tolist()
+    (largest, top), (square, norm) = (
+        torch.stack(parts)[:, :2].amax(0).tolist(),
+        torch.stack(parts)[:, 2:].sum(0).tolist(),
+    )
     return Error(largest, math.sqrt(square / (norm or exact.numel()))), top
 
 
@@ -102,4 +105,6 @@ def judge(results: list[Tensor | None], expected: list[Expected], tolerance: tup
         else:
             figures.append((*_worst_element(actual, e.values, *tolerance), f"error of an element of {e.name}"))
     error, limit, what = max(figures, key=lambda figure: _share(*figure[:2]))
-    return Judgement(errors, error, limit, f"{what} is {error:.3g}; the limit is {limit:.3g}" if error > limit else None)
+    return Judgement(
+        errors, error, limit, f"{what} is {error:.3g}; the limit is {limit:.3g}" if error > limit else None
+    )

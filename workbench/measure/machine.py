@@ -71,7 +71,9 @@ def watch(device: torch.device, own_processes: int) -> Iterator[dict[str, Any]]:
         thread.join()
     if readings:
         seen["clock_mhz"] = median(clock for clock, _ in readings)
-        seen["throttled"] = sorted({name for _, reasons in readings for bit, name in THROTTLES.items() if reasons & bit})
+        seen["throttled"] = sorted(
+            {name for _, reasons in readings for bit, name in THROTTLES.items() if reasons & bit}
+        )
     if handle is not None:
         with contextlib.suppress(pynvml.NVMLError):  # counted, since a container's pids are not the driver's
             seen["other_processes"] = max(len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) - own_processes, 0)

@@ -14,10 +14,11 @@ from workbench.measure import accuracy, counts, machine, rounds, timers
 from workbench.measure.memory import peak_mib
 from workbench.measure.statistics import speedup
 from workbench.measure.study import Case, Contender, Settings, Study, Unavailable
-from workbench.measure.trial import Trial
+from workbench.measure.trial import Overwritten, Trial
 
 Row = dict[str, Any]
 AGAIN = "\0again"  # the baseline's second entry, which measures the noise
+SECOND_CALL = ". Its first call was right: it keeps state, or uses a stream that it does not join"
 
 
 class Outcome(NamedTuple):
@@ -36,6 +37,8 @@ def describe(error: BaseException) -> str:
 def failure(error: BaseException) -> Row:
     if isinstance(error, Unavailable):
         return {"status": "unavailable", "reason": str(error)}
+    if isinstance(error, Overwritten):
+        return {"status": "wrong", "reason": f"wrote into its input, {error}"}
     if isinstance(error, ModuleNotFoundError):
         return {"status": "unavailable", "reason": f"{error}: install the package that provides it"}
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
@@ -71,6 +74,7 @@ class _Race:
         try:
             yield
             timers.synchronize(self.device)
+            self.trial.guard()
         except (Exception, SystemExit) as error:
             try:
                 timers.synchronize(self.device)
@@ -85,23 +89,30 @@ class _Race:
         for block in blocks:
             block.fill_(math.nan if block.is_floating_point() else 1)
 
+    def call(self, step: timers.Step, again: bool) -> tuple[list[Any], float | None]:
+        """The second call is weighed. On a GPU its results are read as the next kernel on the stream would."""
+        self.spoil_free_memory()
+        if not again:
+            return step.run(step.prepare()), None
+        if self.device.type == "cuda":
+            self.trial.deliver_late()
+        results, mib = peak_mib(functools.partial(step.run, step.prepare()), self.device)
+        return [None if result is None else result.detach().clone() for result in results], mib
+
     def check(self, name: str, step: timers.Step, yardstick: bool) -> None:
         """Calls twice: the first call compiles, and a fault in state that is kept shows on the second."""
         row: Row = {"status": "ok", "yardstick": True} if yardstick else {"status": "ok"}
-        for call in range(2):
-            self.spoil_free_memory()
-            run = functools.partial(step.run, step.prepare())
-            results, row["mib"] = peak_mib(run, self.device) if call else (run(), None)
+        for again in False, True:
+            results, row["mib"] = self.call(step, again)
             timers.synchronize(self.device)
             if not yardstick and row["status"] == "ok":
-                judged = accuracy.judge(results, self.expected, self.study.tolerance)
-                row |= {"errors": {k: e._asdict() for k, e in judged.errors.items()}, "error": judged.error}
-                row |= {"limit": judged.limit} | ({"status": "wrong", "reason": judged.reason} if judged.reason else {})
-            del run, results
-            if changed := self.trial.overwritten():
-                return self.drop(name, {"status": "wrong", "reason": f"wrote into its input, {changed}"})
-        if self.device.type == "cuda" and timers.leaves_work_behind(step):
-            return self.drop(name, {"status": "wrong", "reason": "left work on a stream that it did not join"})
+                errors, row["error"], row["limit"], reason = accuracy.judge(
+                    results, self.expected, self.study.tolerance
+                )
+                row["errors"] = {output: error._asdict() for output, error in errors.items()}
+                row |= {"status": "wrong", "reason": reason + SECOND_CALL * again} if reason else {}
+            del results
+            self.trial.guard()
         self.rows[name], self.ready[name] = row, (step, timers.pace(step, self.device))
 
     def time(self) -> dict[str, list[float]]:
@@ -117,20 +128,6 @@ class _Race:
             with self.blame(entry):
                 samples[entry] += [self.turns[entry]()] * counted
         return {entry: samples[entry] for entry in self.turns}
-
-    def late_writer(self) -> bool:
-        """After the timing: if an input has changed since the checks, finds who writes it and drops them."""
-        if not (changed := self.trial.overwritten()):
-            return False
-        entries, writers = [entry for entry in self.turns if entry != AGAIN], []
-        for entry in entries:
-            with self.blame(entry):
-                self.turns[entry]()
-                writers += [entry] if self.trial.overwritten() else []
-        for entry in writers or entries:
-            who = "wrote" if writers else "some contender wrote"
-            self.drop(entry, {"status": "wrong", "reason": f"{who} into its input, {changed}, while it was timed"})
-        return True
 
     def summarise(self, samples: dict[str, list[float]]) -> dict[str, Any]:
         work, base = self.study.work(self.case), self.study.baseline
@@ -161,20 +158,14 @@ class _Race:
                 raise
             self.rows |= {name: {"status": "oom", "reason": "the inputs and the oracle do not fit"} for name in entries}
             return {}
-        try:
-            for name, contender in entries.items():
-                if self.device.type == "cuda":
-                    torch.cuda.empty_cache()
-                yardstick = name in self.study.yardsticks
-                with self.blame(name):
-                    self.check(name, self.trial.step(contender, yardstick=yardstick), yardstick)
-            with machine.watch(self.device, own_processes) as seen:
-                samples = self.time()
-                while self.late_writer():
-                    samples = self.time()
-        except KeyboardInterrupt:
-            self.trial.restore()
-            raise
+        for name, contender in entries.items():
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
+            yardstick = name in self.study.yardsticks
+            with self.blame(name):
+                self.check(name, self.trial.step(contender, yardstick=yardstick), yardstick)
+        with machine.watch(self.device, own_processes) as seen:
+            samples = self.time()
         self.announce(None)
         self.trial.restore()
         limits = {} if self.study.tolerance else {e.name: e.limit._asdict() for e in self.expected}
@@ -202,6 +193,9 @@ def race(
     cold = settings.cold and device.type == "cuda"
     method = {"timer": settings.timer, "load": settings.load} if device.type == "cuda" else {"timer": "wall clock"}
     return Outcome(
-        [where | {"contender": name, "ms": None, "mib": None} | rows[name] for name in (*contenders, *study.yardsticks)],
+        [
+            where | {"contender": name, "ms": None, "mib": None} | rows[name]
+            for name in (*contenders, *study.yardsticks)
+        ],
         where | {"baseline": study.baseline, **method, "cache": "cold" if cold else "warm"} | conditions,
     )

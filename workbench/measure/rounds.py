@@ -17,7 +17,6 @@ from workbench.measure.timers import Pace, Step
 # are therefore as long as the slowest call, within these bounds.
 SHORTEST_TURN_MS, LONGEST_TURN_MS = 1.0, 25.0
 HEAT_SECONDS = 0.3
-FLUSH_MS = 0.06
 
 
 def turn(step: Step, pace: Pace, slowest_ms: float, settings: Settings) -> Callable[[], float]:
@@ -31,7 +30,7 @@ def turn(step: Step, pace: Pace, slowest_ms: float, settings: Settings) -> Calla
         sample = timers.graph(step, settings.cold, calls=10 if pace.total_ms < 1 else 1)
     else:
         sample = timers.TIMERS[settings.timer](step, settings.cold, head_start)
-    each_ms = pace.total_ms + head_start + FLUSH_MS
+    each_ms = pace.total_ms + head_start + timers.FLUSH_MS
     calls = max(round(min(max(slowest_ms, SHORTEST_TURN_MS), LONGEST_TURN_MS) / each_ms), 1)
     # A first, unrecorded call fills the queue and takes what the previous contender left in the caches.
     unrecorded = int(pace.total_ms < LONGEST_TURN_MS)

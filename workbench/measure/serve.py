@@ -29,7 +29,9 @@ class Surroundings(NamedTuple):
     @classmethod
     def here(cls) -> "Surroundings":
         precision = torch.backends.cuda.matmul.fp32_precision
-        return cls(sys.path, os.getcwd(), dict(os.environ), torch.get_num_threads(), precision, torch.get_default_dtype())
+        return cls(
+            sys.path, os.getcwd(), dict(os.environ), torch.get_num_threads(), precision, torch.get_default_dtype()
+        )
 
     def enter(self) -> None:
         sys.path[:] = self.path

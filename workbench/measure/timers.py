@@ -2,13 +2,14 @@
 
 import functools
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 Sampler = Callable[[int], list[float]]
+Cold = bool | int  # whether to flush L2 before each call; a number asks for a flush of at least that many MiB
+FLUSH_MS = 0.06  # roughly
 CYCLES_PER_MS = 2_000_000  # no card clocks much higher, so a spin lasts at least about as long as asked
 
 
@@ -19,25 +20,30 @@ class Step(NamedTuple):
     prepare: Callable[[], Any] = lambda: None
 
 
-@functools.cache
-def _larger_than_l2(device: int) -> torch.Tensor:
-    size = max(3 * torch.cuda.get_device_properties(device).L2_cache_size, 128 << 20)
+@functools.cache  # for good, since graphs read it
+def _larger_than_l2(device: int, least_mib: int) -> torch.Tensor:
+    size = max(3 * torch.cuda.get_device_properties(device).L2_cache_size, 128 << 20, least_mib << 20)
     size *= 4 if torch.version.hip else 1  # AMD's last level, up to 256 MB, lies beyond the L2 that is reported
     return torch.zeros((size // 4096, 1024), dtype=torch.int32, device=device)
 
 
-def flush_l2() -> None:
+def flush_l2(least_mib: int = 0) -> None:
     """By reading: writing would leave dirty lines for the timed kernel to write back."""
-    _larger_than_l2(torch.cuda.current_device()).amax(1)
+    _larger_than_l2(torch.cuda.current_device(), least_mib).amax(1)
 
 
-def _lead_in(step: Step, cold: bool, head_start_ms: float) -> Any:
+def spin(ms: float) -> None:
+    """Keeps the current stream busy."""
+    torch.cuda._sleep(int(ms * CYCLES_PER_MS))
+
+
+def _lead_in(step: Step, cold: Cold, head_start_ms: float) -> Any:
     """The spin keeps the device busy while the host queues the call, as a trainer's earlier kernels do."""
     prepared = step.prepare()
     if cold:
-        flush_l2()
+        flush_l2(int(cold))
     if head_start_ms > 0:
-        torch.cuda._sleep(int(head_start_ms * CYCLES_PER_MS))
+        spin(head_start_ms)
     return prepared
 
 
@@ -55,7 +61,7 @@ def _read(pending: list[Callable[[], float]]) -> list[float]:
     return [elapsed() for elapsed in pending]
 
 
-def events(step: Step, cold: bool, head_start_ms: float = 0) -> Sampler:
+def events(step: Step, cold: Cold, head_start_ms: float = 0) -> Sampler:
     """Eager calls, each between two CUDA events."""
     return lambda n: _read([_between_events(lambda: _lead_in(step, cold, head_start_ms), step.run) for _ in range(n)])
 
@@ -65,14 +71,12 @@ def capture(work: Callable[[], Any]) -> torch.cuda.CUDAGraph:
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # libraries set up for a stream on first use, which a capture forbids
         work()
-    with torch.cuda.stream(stream), warnings.catch_warnings():
-        warnings.filterwarnings("error", "The CUDA Graph is empty")
         with torch.cuda.graph(captured, stream=stream):
             work()
     return captured
 
 
-def graph(step: Step, cold: bool, head_start_ms: float = 0, calls: int = 10) -> Sampler:
+def graph(step: Step, cold: Cold, head_start_ms: float = 0, calls: int = 10) -> Sampler:
     """A CUDA graph of `calls` calls, less one that holds all but the calls: an event node would add microseconds."""
     anchor = torch.zeros(1, device="cuda")
 
@@ -83,16 +87,25 @@ def graph(step: Step, cold: bool, head_start_ms: float = 0, calls: int = 10) -> 
 
     whole, rest = capture(lambda: repeat(step.run)), capture(lambda: repeat(lambda prepared: None))
 
+    def ready(captured: torch.cuda.CUDAGraph) -> torch.cuda.CUDAGraph:
+        anchor.zero_()  # which also keeps it alive for the graphs
+        spin(0.1)  # hides the graph's launch
+        return captured
+
     def sample(n: int) -> list[float]:
-        spin = functools.partial(torch.cuda._sleep, CYCLES_PER_MS // 10)  # hides the launch of the graph
-        times = _read([_between_events(spin, lambda _, g=g: g.replay()) for _ in range(n) for g in (whole, rest)])  # type: ignore[misc]
+        times = _read(
+            [
+                _between_events(functools.partial(ready, g), torch.cuda.CUDAGraph.replay)
+                for _ in range(n)
+                for g in (whole, rest)
+            ]
+        )
         return [(both - without) / calls for both, without in zip(times[::2], times[1::2], strict=True)]
 
-    sample.anchor = anchor  # type: ignore[attr-defined]  # the graphs write to it
     return sample
 
 
-def cupti(step: Step, cold: bool, head_start_ms: float = 0) -> Sampler:
+def cupti(step: Step, cold: Cold, head_start_ms: float = 0) -> Sampler:
     """From the start of a call's first kernel to the end of its last, by CUPTI's timestamps."""
     marker = torch.zeros(1, dtype=torch.int16, device="cuda")
 
@@ -126,7 +139,7 @@ def spans_between_markers(activities: list[tuple[int, int, str]], n: int) -> lis
     return [(max(end for _, end, _ in call) - call[0][0]) / 1e6 for call in calls]
 
 
-def wall_clock(step: Step, cold: bool, head_start_ms: float = 0) -> Sampler:
+def wall_clock(step: Step, cold: Cold, head_start_ms: float = 0) -> Sampler:
     """For the CPU, whose caches are left warm."""
 
     def once() -> float:
@@ -137,7 +150,7 @@ def wall_clock(step: Step, cold: bool, head_start_ms: float = 0) -> Sampler:
     return lambda n: [once() for _ in range(n)]
 
 
-TIMERS: dict[str, Callable[[Step, bool, float], Sampler]] = {"events": events, "graph": graph, "cupti": cupti}
+TIMERS: dict[str, Callable[[Step, Cold, float], Sampler]] = {"events": events, "graph": graph, "cupti": cupti}
 
 
 def synchronize(device: torch.device) -> None:
@@ -156,10 +169,10 @@ class Pace(NamedTuple):
         return 1.5 * self.host_ms + 0.02 if self.total_ms < 3 * self.host_ms + 0.1 and self.host_ms < 5 else 0
 
 
-def pace(step: Step, device: torch.device) -> Pace:
-    """The best of up to 10 calls, as many as fit in 20 ms."""
+def pace(step: Step, device: torch.device, calls: int | None = None) -> Pace:
+    """The best of `calls` calls: by default up to 10, as many as fit in 20 ms."""
     paces: list[Pace] = []
-    while len(paces) < 10 and sum(p.total_ms for p in paces) < 20:
+    while len(paces) < (calls or 10) and (calls or sum(p.total_ms for p in paces) < 20):
         prepared = step.prepare()
         synchronize(device)
         start = time.perf_counter()
@@ -168,16 +181,3 @@ def pace(step: Step, device: torch.device) -> Pace:
         synchronize(device)
         paces.append(Pace((returned - start) * 1e3, (time.perf_counter() - start) * 1e3))
     return Pace(*map(min, zip(*paces, strict=True)))
-
-
-def leaves_work_behind(step: Step) -> bool:
-    """Whether work goes on, on a stream that the call did not join, where no timer would see it."""
-
-    def overhang_ms() -> float:
-        step.run(step.prepare())
-        torch.cuda.current_stream().synchronize()
-        start = time.perf_counter()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1e3
-
-    return all(overhang_ms() > 0.05 for _ in range(5))

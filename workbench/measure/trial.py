@@ -11,7 +11,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workbench.measure.accuracy import Expected, expect
 from workbench.measure.study import Case, Contender, Study
-from workbench.measure.timers import Step
+from workbench.measure.timers import Step, spin
+
+
+class Overwritten(Exception):
+    """Its message is the input's name."""
 
 
 def set_seed(random_seed: int) -> None:
@@ -26,11 +30,15 @@ def tensors(tree: Any) -> list[Tensor]:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    """All of its storage, in the widest words that fit, which compare fastest."""
+    storage = tensor.untyped_storage()
+    return tensor.new_empty(0, dtype=torch.uint8 if storage.nbytes() % 8 else torch.int64).set_(storage)
 
 
 def _results(output: Any) -> list[Tensor]:
-    return [torch.as_tensor(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor | np.ndarray | int | float)]
+    return [
+        torch.as_tensor(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor | np.ndarray | int | float)
+    ]
 
 
 class Trial:
@@ -57,13 +65,21 @@ class Trial:
             if everything or now.data_ptr() in self.written:
                 now.copy_(before)
 
-    def overwritten(self) -> str | None:
-        """The first input that changed although the study does not say so. All are restored."""
-        guarded = [(i, now, before) for i, now, before in self.copies if now.data_ptr() not in self.written]
-        changed = next((self.argument(i) for i, now, before in guarded if not torch.equal(now, before)), None)
-        if changed is not None:
-            self.restore()
-        return changed
+    def deliver_late(self) -> None:
+        """Has the floating inputs arrive only after a wait on the current stream. Work on a stream that is not
+        ordered after it, which no timer would see, then reads zeros."""
+        for tensor in tensors(self.inputs):
+            if tensor.is_floating_point():
+                _bytes(tensor).zero_()
+        torch.cuda.synchronize()
+        spin(10)
+        self.restore()
+
+    def guard(self) -> None:
+        """Raises if an input has changed although the study does not say so."""
+        for position, now, before in self.copies:
+            if now.data_ptr() not in self.written and not torch.equal(now, before):
+                raise Overwritten(self.argument(position))
 
     def _upstream(self, position: int, output: Tensor) -> Tensor:
         """The same for every contender, in whatever type it answers: multiples of 1/32 are exact in all of them."""
@@ -114,8 +130,10 @@ class Trial:
 
     def expectations(self) -> list[Expected]:
         plain = [result.clone() for result in self._reference(self.inputs)]
-        if changed := self.overwritten():
-            raise ValueError(f"the reference writes into {changed}: name it in `writes`")
+        try:
+            self.guard()
+        except Overwritten as changed:
+            raise ValueError(f"the reference writes into {changed}: name it in `writes`") from None
         self.restore()
 
         def wide(t: Tensor) -> Tensor:
@@ -129,8 +147,12 @@ class Trial:
         except (RuntimeError, TypeError, ValueError, AssertionError):  # such as a closure over bf16 weights
             exact, self.oracle = plain, "the reference itself, which does not run in fp64"
         self.upstream.clear()
-        graded = [f"gradient of {self.argument(i)}" for i, v in enumerate(self.inputs) for t in tensors(v) if t.requires_grad]
+        graded = [
+            f"gradient of {self.argument(i)}" for i, v in enumerate(self.inputs) for t in tensors(v) if t.requires_grad
+        ]
         count, given = len(plain) - len(graded), self.study.outputs
-        names = [given[i] if i < len(given) else f"result {i}" if count > 1 else "result" for i in range(count)] + graded
+        names = [
+            given[i] if i < len(given) else f"result {i}" if count > 1 else "result" for i in range(count)
+        ] + graded
         names = [name if names.count(name) == 1 else f"{name} ({i})" for i, name in enumerate(names)]
         return [expect(*each) for each in zip(names, exact, plain, strict=True)]

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, TypeVar
@@ -142,7 +142,9 @@ def call(function: Callable[[], T], isolate: bool) -> T:
     return answer  # type: ignore[no-any-return]
 
 
-def outcomes(study: Study, contenders: Mapping[str, Contender], settings: Settings, isolate: bool) -> Iterator[Outcome]:
+def outcomes(
+    study: Study, contenders: Mapping[str, Contender], settings: Settings, isolate: bool
+) -> Generator[Outcome, None, None]:
     """Yields one outcome a case, in order."""
     if not isolate:
         yield from (race(study, case, contenders, settings, {}) for case in study.cases)
@@ -165,7 +167,9 @@ def outcomes(study: Study, contenders: Mapping[str, Contender], settings: Settin
     while todo:
         try:
             with _process() as process:
-                for outcome in process.ask("race", payload, packed, settings, todo, own_processes, timeout=settings.timeout):
+                for outcome in process.ask(
+                    "race", payload, packed, settings, todo, own_processes, timeout=settings.timeout
+                ):
                     if outcome is not None:
                         del todo[0]
                         yield outcome

@@ -1,8 +1,9 @@
-"""The one plot style, and the kinds of plot that notebooks draw. A wrong result is never drawn as a fast one."""
+"""The one plot style, and the kinds of plot that notebooks draw. A wrong result is hollow, and says so."""
 
 import base64
 import io
 import itertools
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,21 +16,19 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from PIL import Image
 
 from workbench.report.record import Record, Row
-from workbench.report.tables import Race
+from workbench.report.tables import Race, of_study
 
 OURS = ("#0b5cad", "#12a5b8", "#8fb4e3", "#27336e")
 OTHERS = ("#6b6b6b", "#e07b00", "#3b9a4a", "#c03a7c", "#8a5ac2", "#b59a00", "#8c564b", "#d62728")
 MARKERS = "osD^vPXh"
 STYLE: Any = {
     "font.size": 9.5,
-    "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": "#e6e6e6",
     "legend.frameon": False,
-    "text.parse_math": False,  # a contender's name is no formula
 }
 PLAIN = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1000 else f"{value:g}")
 
@@ -56,6 +55,7 @@ class Canvas:
             for name, marker in zip(names, itertools.cycle(MARKERS))
         }
         self.title, self.drawn = f"{title} ({record['device']['name']})", set[str]()
+        self.any_wrong = False
         with matplotlib.rc_context(STYLE):
             self.figure = Figure((10, height * rows + 0.9), dpi=100, layout="constrained", facecolor="white")
             self.panels: list[Axes] = list(self.figure.subplots(rows, columns, squeeze=False).flat)
@@ -64,23 +64,36 @@ class Canvas:
         self.drawn.add(name)
         axes.plot(x, y, **{"linestyle": "", "markersize": 8, "markeredgecolor": "white", **self.looks[name], **style})
 
+    def point(self, axes: Axes, row: Row, x: float, y: float, **style: Any) -> None:
+        if row["status"] == "wrong":
+            self.any_wrong = True
+            style |= {"markerfacecolor": "white", "markeredgecolor": self.looks[row["contender"]]["color"]}
+        self.draw(axes, row["contender"], x, y, **style)
+
     def picture(self, headline: bool = False) -> Picture:
         names = [name for name in self.looks if name in self.drawn]
         with matplotlib.rc_context(STYLE):
             self.figure.suptitle(self.title, fontweight="bold")
             handles = [Line2D([], [], linestyle="", markersize=7, **self.looks[name]) for name in names]
+            if self.any_wrong:
+                handles.append(Line2D([], [], linestyle="", marker="o", markerfacecolor="white", color="#333"))
+                names.append("hollow: wrong result")
             if names:
                 self.figure.legend(handles, names, loc="outside lower center", ncols=min(len(names), 4))
             for text in self.figure.findobj(matplotlib.text.Text):
-                text.set_parse_math(False)
+                text.set_parse_math(False)  # a contender's name is no formula
+            for axes in self.panels:
+                axes.title.set_fontsize(10)
             self.figure.savefig(full := io.BytesIO(), format="png")
         # A palette makes it a third of the size.
-        Image.open(full).convert("RGB").quantize(128, Image.Quantize.FASTOCTREE).save(small := io.BytesIO(), "png", optimize=True)
+        Image.open(full).convert("RGB").quantize(128, Image.Quantize.FASTOCTREE).save(
+            small := io.BytesIO(), "png", optimize=True
+        )
         return Picture(small.getvalue(), self.title, headline)
 
 
-def right_rows(race: Race) -> dict[str, Row]:
-    return {name: row for name, row in race["rows"].items() if row["status"] == "ok" and not row.get("yardstick")}
+def timed_rows(race: Race) -> dict[str, Row]:
+    return {name: row for name, row in race["rows"].items() if row.get("ms") and not row.get("yardstick")}
 
 
 def logarithmic(axes: Axes, which: str, ticks: Sequence[float] = (1,)) -> None:
@@ -95,29 +108,41 @@ def limit_line(axes: Axes, value: float, text: str, vertical: bool = False, belo
     if vertical:
         axes.annotate(text, (value, 1), (-3, -2), xycoords=axes.get_xaxis_transform(), ha="right", va="top", **style)
     else:
-        offset, side = ((3, -3), "top") if below else ((3, 3), "bottom")
-        axes.annotate(text, (0, value), offset, xycoords=axes.get_yaxis_transform(), va=side, **style)
+        place = (
+            {"xy": (1, value), "xytext": (0, -9), "ha": "right", "va": "top"}
+            if below
+            else {"xy": (0, value), "xytext": (3, 3)}
+        )
+        axes.annotate(text, xycoords=axes.get_yaxis_transform(), **style | place)
 
 
 def _left_out(race: Race) -> str:
-    return "".join(f"\n{name}: {row['status']}" for name, row in race["rows"].items() if row["status"] not in ("ok", "unavailable"))
+    return "".join(
+        f"\n{name}: {row['status']}"
+        for name, row in race["rows"].items()
+        if not row.get("ms") and row["status"] != "unavailable"
+    )
 
 
 def time_against_memory(canvas: Canvas, axes: Axes, race: Race, title: str, floor: tuple[float, str] | None) -> None:
-    rows = right_rows(race)
-    for name, row in rows.items():
-        canvas.draw(axes, name, max(row["mib"], 0.01), row["ms"], markersize=10)
+    rows = timed_rows(race)
+    for row in rows.values():
+        canvas.point(axes, row, max(row["mib"], 0.01), row["ms"], markersize=10)
     if floor is not None:
         limit_line(axes, *floor, below=True)
     axes.set(title=title, xlabel="peak memory above the inputs (MiB)", ylabel="latency (ms)")
-    axes.text(0.02, 0.02, _left_out(race), transform=axes.transAxes, fontsize=8, color="#777")
+    axes.text(0.02, 1.05, _left_out(race), transform=axes.transAxes, va="top", fontsize=8, color="#777")
     if rows:
         memory = [max(row["mib"], 0.01) for row in rows.values()]
         logarithmic(axes, "x", (1,) if max(memory) > 30 * min(memory) else (1, 3))
-        axes.set(xlim=(min(memory) / 2, max(memory) * 2), ylim=(0, max(row["ms"] for row in rows.values()) * 1.12))
+        times = [row["ms"] for row in rows.values()] + ([floor[0]] if floor else [])
+        logarithmic(axes, "y", (1, 1.5, 2, 3, 5, 7) if max(times) < 20 * min(times) else (1, 3))
+        axes.set(xlim=(min(memory) / 2, max(memory) * 2), ylim=(min(times) / 1.4, max(times) * 1.25))
 
 
-def by_case(canvas: Canvas, axes: Axes, races: Sequence[Race], labels: Sequence[str], value: Callable[[Row], float]) -> None:
+def by_case(
+    canvas: Canvas, axes: Axes, races: Sequence[Race], labels: Sequence[str], value: Callable[[Row], float]
+) -> None:
     """Horizontal bars, in a group a case."""
     for place, race in enumerate(races):
         rows = {name: row for name, row in race["rows"].items() if not row.get("yardstick")}
@@ -137,17 +162,24 @@ def by_case(canvas: Canvas, axes: Axes, races: Sequence[Race], labels: Sequence[
 def memory_sweep(record: Record, races: Sequence[Race], along: str, title: str) -> Picture:
     canvas = Canvas(record, title)
     (axes,), limit = canvas.panels, record["device"]["memory_mib"]
-    for name in dict.fromkeys(name for race in races for name in right_rows(race)):
-        points = [(race["case"][along], right_rows(race)[name]["mib"]) for race in races if name in right_rows(race)]
-        canvas.draw(axes, name, *zip(*points, strict=True), linestyle="-")
+    for name in dict.fromkeys(name for race in races for name in timed_rows(race)):
+        rows = [timed_rows(race)[name] for race in races if name in timed_rows(race)]
+        canvas.draw(
+            axes, name, [row["case"][along] for row in rows], [row["mib"] for row in rows], linestyle="-", marker=""
+        )
+        for row in rows:
+            canvas.point(axes, row, row["case"][along], row["mib"])
         for race in races:
             if race["rows"].get(name, {}).get("status") == "oom":
                 canvas.draw(axes, name, race["case"][along], limit, marker="X", markersize=12)
-                axes.annotate("out of memory", (race["case"][along], limit), (0, 8), textcoords="offset points", ha="center")
+                axes.annotate(
+                    "out of memory", (race["case"][along], limit), (0, 8), textcoords="offset points", ha="right"
+                )
     limit_line(axes, limit, f"the device's memory, {limit:,} MiB")
     logarithmic(axes, "x")
     logarithmic(axes, "y")
     axes.set_xticks([race["case"][along] for race in races])
+    axes.set_xticks([], minor=True)
     axes.set(xlabel=along, ylabel="peak memory above the inputs (MiB)", ylim=(None, limit * 2))
     return canvas.picture()
 
@@ -160,7 +192,7 @@ def errors(record: Record, races: Sequence[Race], measures: dict[str, str], titl
         for race in races:
             for name, row in race["rows"].items():
                 if error := row.get("errors", {}).get(output, {}).get(kind):
-                    canvas.draw(axes, name, error, names.index(name))
+                    canvas.point(axes, row, error, names.index(name))
         if limits := [race["limits"][output][kind] for race in races if output in race.get("limits", {})]:
             limit_line(axes, max(limits), "limit", vertical=True)
             logarithmic(axes, "x")
@@ -170,4 +202,21 @@ def errors(record: Record, races: Sequence[Race], measures: dict[str, str], titl
         axes.set(title=output, xlabel="largest absolute error" if kind == "largest" else "relative rms error")
         axes.set_ylim(len(names) - 0.5, -1)
     canvas.drawn.clear()  # the axis names them
+    return canvas.picture()
+
+
+def latency(record: Record) -> Picture:
+    """For any record. Cases may differ in size a thousandfold, so each has its own panel."""
+    shown = of_study(record)[:12]
+    columns = min(len(shown), 3)
+    canvas = Canvas(record, f"{record['notebook']}: shorter is better", -(-len(shown) // columns), columns, 1.9)
+    ceilings = record.get("ceilings", {})
+    for axes, race in zip(canvas.panels, shown, strict=False):
+        by_case(canvas, axes, [race], [""], lambda row: row["ms"])
+        rates = [(row, rate) for row in race["rows"].values() for rate in ("tflops", "gb_per_s") if rate in row]
+        if floors := [row["ms"] * row[rate] / ceilings[rate] for row, rate in rates if rate in ceilings]:
+            limit_line(axes, max(floors), "at the ceiling", vertical=True)
+        axes.set(title=textwrap.fill(race["label"], 110 // columns), xlabel="latency (ms)", yticks=[])
+    for axes in canvas.panels[len(shown) :]:
+        axes.set_visible(False)
     return canvas.picture()

@@ -36,7 +36,9 @@ def strict(value: Any, digits: int = 5) -> Any:
 
 def race_key(entry: Row) -> Hashable:
     """What a row shares with its race. Saving a notebook sorts the keys, and may turn 1.0 into 1."""
-    return entry.get("study", ""), frozenset((k, repr(v) if isinstance(v, list | dict) else v) for k, v in entry["case"].items())
+    return entry.get("study", ""), frozenset(
+        (k, repr(v) if isinstance(v, list | dict) else v) for k, v in entry["case"].items()
+    )
 
 
 def races(record: Record) -> dict[Hashable, dict[str, Any]]:
@@ -63,7 +65,7 @@ def frame(record: Record) -> pd.DataFrame:
     return rows.join(cases.drop(columns=rows.columns, errors="ignore")).astype({"ms": float, "mib": float})
 
 
-def _has(value: Any, fields: dict[str, type]) -> bool:
+def _has(value: Any, fields: dict[str, Any]) -> bool:
     return isinstance(value, dict) and all(isinstance(value.get(name), kind) for name, kind in fields.items())
 
 
@@ -72,10 +74,17 @@ def _checked(record: Any, path: Path) -> Record:
     if not isinstance(version, int | float):
         raise RunError(f"{path} is neither an executed notebook nor a saved record")
     if version > FORMAT:
-        raise RunError(f"{path} has the newer format {version}, and this release reads {FORMAT}: upgrade kernel-workbench")
+        raise RunError(
+            f"{path} has the newer format {version}, and this release reads {FORMAT}: upgrade kernel-workbench"
+        )
     if not (_has(record, FIELDS) and all(_has(row, ROW_FIELDS) for row in record["rows"])):
-        raise RunError(f"{path} has a damaged record: it needs {', '.join(FIELDS)}, and {', '.join(ROW_FIELDS)} in each row")
-    if any(row["status"] == "ok" and not (isinstance(row.get("ms"), int | float) and row["ms"] > 0) for row in record["rows"]):
+        raise RunError(
+            f"{path} has a damaged record: it needs {', '.join(FIELDS)}, and {', '.join(ROW_FIELDS)} in each row"
+        )
+    if any(
+        row["status"] == "ok" and not (isinstance(row.get("ms"), int | float) and row["ms"] > 0)
+        for row in record["rows"]
+    ):
         raise RunError(f"{path} has a damaged record: a row is ok but has no time")
     return dict(record)
 

@@ -38,7 +38,18 @@ def timings(record: Record, *studies: str, columns: Mapping[str, Column] | None 
             own = [figure(column(row, race)) for column in columns.values()]
             rates = [_rate(row, record, field) for field in ("tflops", "gb_per_s")]
             host = figure(row.get("host_ms")) if race.get("timer") == "events" else ""
-            lines.append([name, figure(row["ms"]), speedup(row), row.get("verdict", role), figure(row["mib"]), *own, *rates, host])
+            lines.append(
+                [
+                    name,
+                    figure(row["ms"]),
+                    speedup(row),
+                    row.get("verdict", role),
+                    figure(row["mib"]),
+                    *own,
+                    *rates,
+                    host,
+                ]
+            )
     header = ["contender", "ms", "speed-up [99%]", "verdict", "peak MiB", *columns, "TFLOP/s", "GB/s", "host ms"]
     return table(header, lines)
 
@@ -56,9 +67,9 @@ def accuracy(record: Record, *studies: str) -> Shown:
                 largest, rms = map(max, now, worst.get((name, output), (0, 0)))
                 worst[name, output] = largest, rms
     outputs = list(dict.fromkeys(output for _, output in worst))
+    cells = {key: "{:.1e} / {:.1e}".format(*errors) for key, errors in worst.items()}
     lines = [
-        [name, *("{:.1e} / {:.1e}".format(*worst[name, o]) if (name, o) in worst else "" for o in outputs)]
-        + [f"{sum(verdicts)} of {len(verdicts)}"]
+        [name, *(cells.get((name, output), "") for output in outputs), f"{sum(verdicts)} of {len(verdicts)}"]
         for name, verdicts in wrong.items()
     ]
     return table(["largest / relative rms error", *outputs, "cases wrong"], lines)
@@ -86,13 +97,19 @@ def method(record: Record) -> dict[str, str]:
         facts["other processes on the card"] = str(max(seen("other_processes")))
     if ceilings := record.get("ceilings"):
         gemm, copy = f"{figure(ceilings['tflops'])} TFLOP/s", f"{figure(ceilings['gb_per_s'])} GB/s"
-        facts["measured ceilings"] = f"{gemm} for a {ceilings['dtype']} GEMM, {copy} for a copy"
+        if "sustained_tflops" in ceilings:
+            gemm += f" in a burst ({figure(ceilings['sustained_tflops'])} sustained)"
+        facts["measured ceilings"] = f"a {ceilings['dtype']} GEMM, {gemm}; a copy, {copy}"
     return {name: value for name, value in facts.items() if value}
 
 
 def environment(record: Record) -> dict[str, str]:
     device = record["device"]
-    details = [f"{device[key]:,} {unit}" for key, unit in (("memory_mib", "MiB"), ("power_limit_watts", "W"), ("threads", "threads")) if key in device]
+    details = [
+        f"{device[key]:,} {unit}"
+        for key, unit in (("memory_mib", "MiB"), ("power_limit_watts", "W"), ("threads", "threads"))
+        if key in device
+    ]
     details += [f"{before}{device[key]}" for key, before in (("runtime", ""), ("driver", "driver ")) if key in device]
     return {
         "device": ", ".join([device.get("name", "unknown"), *details]),
@@ -112,3 +129,10 @@ def provenance(record: Record) -> Shown:
 
 def caption(record: Record) -> Shown:
     return paragraph("; ".join([record["device"]["name"], *(f"{k}: {v}" for k, v in method(record).items())]) + ".")
+
+
+def title(race: Race) -> str:
+    """A race's label, with its study's name where the label does not say it."""
+    return str(
+        race["label"] if race["study"] in ("race", *race["label"].split(", ")) else f"{race['study']}: {race['label']}"
+    )

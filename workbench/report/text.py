@@ -65,7 +65,9 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Shown:
     full = [row for row in rows if len(row) == len(header)]
     used = [i for i in range(len(header)) if i < 2 or any(row[i] for row in full)]
     lines = [[row[i] for i in used] if len(row) == len(header) else list(row) for row in (header, *rows)]
-    widths = [max(len(line[i]) for line in lines if len(line) == len(used) or i < len(line) - 1) for i in range(len(used))]
+    widths = [
+        max(len(line[i]) for line in lines if len(line) == len(used) or i < len(line) - 1) for i in range(len(used))
+    ]
 
     def cells(line: list[str], tag: str) -> str:
         span = len(used) - len(line) + 1
@@ -74,4 +76,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Shown:
 
     body = "".join(f"<tr>{cells(line, 'th' if len(line) == 1 else 'td')}</tr>" for line in lines[1:])
     plain = ("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=False)).rstrip() for line in lines)
-    return Shown(f"<table><thead><tr>{cells(lines[0], 'th')}</tr></thead><tbody>{body}</tbody></table>", "\n".join(plain))
+    return Shown(
+        f"<table><thead><tr>{cells(lines[0], 'th')}</tr></thead><tbody>{body}</tbody></table>", "\n".join(plain)
+    )

@@ -147,12 +147,14 @@ class Plan:
             for shape in itertools.product(*(given[axis] or [size] for axis, size in zip(axes, default, strict=True)))
         )
         dtype = given["dtype"] or ("bfloat16" if self.on_gpu else "float32")
-        self.heads = [dict(zip(axes, shape, strict=True), dtype=dtype) for shape in shapes]
+        self.heads: list[Case] = [dict(zip(axes, shape, strict=True), dtype=dtype) for shape in shapes]
         self.main = max(self.heads, key=lambda head: head["tokens"] * head["vocab"])
         self.sweep = sorted(given["sweep"] or self._until_eager_fails(device["memory_mib"]))
-        self.logits = [
+        self.logits: list[Case] = [
             {"batch": batch, "sequence": sequence, "vocab": vocab, "dtype": given["dtype"] or "float16"}
-            for vocab, sequence, batch in itertools.product(*(given[k] or preset[k] for k in ("vocab", "sequence", "batch")))
+            for vocab, sequence, batch in itertools.product(
+                *(given[k] or preset[k] for k in ("vocab", "sequence", "batch"))
+            )
         ]
         extra = parameters.functions(given["extra"])
         self.extra_from_logits = {name: function for name, function in extra.items() if _takes_logits(function)}

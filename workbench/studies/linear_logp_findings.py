@@ -46,7 +46,13 @@ TOKEN_RATE = {"M tokens/s": _million_tokens_a_second}
 def headline(record: Record) -> list[dict[str, Any]]:
     picks = (FORWARD, "workbench", ""), (TRAINING, "workbench", ""), (TRAINING, KEEPING, ", large workspace")
     return [
-        {"title": f"{study}{more}", "size": _title(race["case"]), "study": study, "case": race["case"], "contender": name}
+        {
+            "title": f"{study}{more}",
+            "size": _title(race["case"]),
+            "study": study,
+            "case": race["case"],
+            "contender": name,
+        }
         for study, name, more in picks
         for race in _largest(record, study, 1)
         if name in race["rows"]
@@ -57,7 +63,11 @@ def sentence(record: Record) -> Shown:
     def cost(race: Race, name: str) -> str:
         row = race["rows"][name]
         if row["status"] != "ok":
-            return f"{name} is {row['status']}" if row["status"] in ("wrong", "unavailable") else f"{name} fails ({row['status']})"
+            return (
+                f"{name} is {row['status']}"
+                if row["status"] in ("wrong", "unavailable")
+                else f"{name} fails ({row['status']})"
+            )
         against = f" ({row['speedup']:.2f}×, {row['verdict']})" if "speedup" in row else ""
         return f"{name} takes {figure(row['ms'])} ms{against} and {figure(row['mib'])} MiB"
 
@@ -95,9 +105,22 @@ TARGETS = (
     Target("forward, G", FORWARD, "workbench", 1.05, IN_GEMMS["G"]),
     Target("forward, peak MiB", FORWARD, "workbench", 128, lambda row, _: row["mib"]),
     Target("forward+backward, G", TRAINING, "workbench", 4.3, IN_GEMMS["G"]),
-    Target("forward+backward, MiB above the gradients", TRAINING, "workbench", 512, lambda row, _: row["mib"] - gradient_mib(row["case"])),
+    Target(
+        "forward+backward, MiB above the gradients",
+        TRAINING,
+        "workbench",
+        512,
+        lambda row, _: row["mib"] - gradient_mib(row["case"]),
+    ),
     Target("forward+backward with the large workspace, G", TRAINING, KEEPING, 3.2, IN_GEMMS["G"]),
-    Target("half the rows ignored, share of the forward time", "half ignored", "workbench", 0.55, _relative_to(ALL_ROWS), FORWARD),
+    Target(
+        "half the rows ignored, share of the forward time",
+        "half ignored",
+        "workbench",
+        0.55,
+        _relative_to(ALL_ROWS),
+        FORWARD,
+    ),
     Target("the same, forward+backward", "half ignored", "workbench", 0.55, _relative_to(ALL_ROWS), TRAINING),
     Target("largest logp error", FORWARD, "workbench", 1e-4, lambda row, _: row["errors"]["logp"]["largest"]),
     Target("gradient error over eager's", TRAINING, "workbench", 1, _gradient_error),
@@ -139,7 +162,9 @@ def targets(record: Record) -> Shown:
         return text.paragraph("The targets are set for an H100 and for shapes that this run does not have.")
     shown = Shown("", "")
     if head:
-        shown += text.table(["linear_logp", "target", *("{:,} × {:,} × {:,}".format(*s) for s in TARGET_SHAPES), ""], head)
+        shown += text.table(
+            ["linear_logp", "target", *("{:,} × {:,} × {:,}".format(*s) for s in TARGET_SHAPES), ""], head
+        )
     if logits:
         shown += text.table(["logp", "target", "16,384 × 128,256", ""], logits)
     return shown
@@ -169,7 +194,7 @@ def errors(record: Record) -> plots.Picture:
 def bandwidth(record: Record) -> plots.Picture:
     all_races = of_study(record, "from logits")
     vocabs = sorted({race["case"]["vocab"] for race in all_races})[-3:]
-    height = 1 + 0.4 * len(all_races) / len({race["case"]["vocab"] for race in all_races})
+    height = 1 + 0.5 * len(all_races) / len({race["case"]["vocab"] for race in all_races})
     canvas = plots.Canvas(record, "logp from logits: longer is better", 1, len(vocabs), min(height, 12))
     for axes, vocab in zip(canvas.panels, vocabs, strict=True):
         races = [race for race in all_races if race["case"]["vocab"] == vocab]

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -30,7 +30,7 @@ class Display:
             self.handle = display(bundle, raw=True, display_id=True)
 
 
-def progress(items: Iterator[T], total: int, title: str) -> Iterator[T]:
+def progress(items: Iterator[T], total: int, title: str) -> Generator[T, None, None]:
     if not in_notebook():
         yield from tqdm(items, title, total, leave=False, unit="case")
         return
@@ -39,6 +39,8 @@ def progress(items: Iterator[T], total: int, title: str) -> Iterator[T]:
         display.show({"text/plain": tqdm.format_meter(0, total, 0, 90, title, unit="case")})
         for done, item in enumerate(items, 1):
             yield item
-            display.show({"text/plain": tqdm.format_meter(done, total, time.monotonic() - start, 90, title, unit="case")})
+            display.show(
+                {"text/plain": tqdm.format_meter(done, total, time.monotonic() - start, 90, title, unit="case")}
+            )
     finally:
         display.show({"text/plain": f"{title}: {done} of {total} cases in {time.monotonic() - start:.0f} s"})

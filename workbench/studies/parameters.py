@@ -110,16 +110,18 @@ def refuse_unknown(given: list[str], known: list[str]) -> None:
 
 
 def _assigned(cell: str) -> list[str]:
-    return [node.id for node in ast.walk(ast.parse(cell)) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    return [
+        node.id for node in ast.walk(ast.parse(cell)) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    ]
 
 
 def read(namespace: Mapping[str, Any], readers: Mapping[str, Reader]) -> dict[str, Any]:
     """Takes the values from a notebook's globals. None, or an empty string, leaves a parameter unset."""
     readers = {**readers, **SHARED}
     # papermill only warns of a misspelt name, and assigns it in a cell of its own, which IPython remembers.
-    *earlier, injected = ["", "", *namespace.get("In", [])[:-1]]
+    declared, injected = ["", "", *list(namespace.get("In", []))[:-1]][-2:]
     if injected.startswith("# Parameters\n"):
-        refuse_unknown(_assigned(injected), list(dict.fromkeys([*readers, *_assigned(earlier[-1])])))
+        refuse_unknown(_assigned(injected), list(dict.fromkeys([*readers, *_assigned(declared)])))
     values = {}
     for name, reader in readers.items():
         value = namespace.get(name)

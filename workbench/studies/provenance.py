@@ -13,7 +13,12 @@ import torch
 from workbench.kernels import sources
 
 # Each peer's distribution, and the extra that installs it.
-PEERS = {"liger-kernel": "liger", "cut-cross-entropy": "cce", "flashinfer-python": "flashinfer", "sgl-deep-gemm": "deepgemm"}
+PEERS = {
+    "liger-kernel": "liger",
+    "cut-cross-entropy": "cce",
+    "flashinfer-python": "flashinfer",
+    "sgl-deep-gemm": "deepgemm",
+}
 
 
 def installed(distribution: str) -> str | None:

@@ -24,7 +24,9 @@ def _check(study: Study, contenders: Mapping[str, Contender]) -> None:
         raise ValueError("contenders must hold at least one function, got none")
     for name, contender in contenders.items():
         if not (isinstance(name, str) and name.isprintable() and name and callable(contender)):
-            raise TypeError(f"contenders must map one-line names to functions, got {name!r}: {type(contender).__name__}")
+            raise TypeError(
+                f"contenders must map one-line names to functions, got {name!r}: {type(contender).__name__}"
+            )
         if name in study.yardsticks:
             raise ValueError(f"contender {name!r} has the name of one of the study's yardsticks")
     if study.baseline not in contenders:
@@ -54,9 +56,10 @@ class Run:
     def race(self, study: Study, contenders: Mapping[str, Contender]) -> None:
         """Racing a study again replaces its rows."""
         _check(study, contenders)
+        if sources.digest(self.record["kernel_files"]) != self.record["kernel_hash"]:
+            raise RuntimeError("the kernel sources have changed since this run began: run the notebook from the top")
         self.unfinished.add(study.name)
         self.record["complete"] = False
-        self.record["kernel_hash"] = sources.digest(self.record["kernel_files"]) if not self.record["rows"] else self._same_hash()
         for field in "rows", "races":
             self.record[field] = [entry for entry in self.record[field] if entry["study"] != study.name]
         self.changed()
@@ -67,15 +70,12 @@ class Run:
             contextlib.closing(live.progress(outcomes, len(study.cases), study.name)) as counted,
         ):
             for rows, conditions in counted:
-                self.record["rows"] += strict([row | {"reason": scrub(row["reason"])} if "reason" in row else row for row in rows])
+                self.record["rows"] += strict(
+                    [row | {"reason": scrub(row["reason"])} if "reason" in row else row for row in rows]
+                )
                 self.record["races"].append(strict(conditions | {"label": label(conditions["case"])}))
                 self.changed()
         self.unfinished.remove(study.name)
-
-    def _same_hash(self) -> str:
-        if (now := sources.digest(self.record["kernel_files"])) != self.record["kernel_hash"]:
-            raise RuntimeError("the kernel sources have changed since this run's first rows: run the notebook from the top")
-        return now
 
     def finish(self) -> None:
         self.record["complete"] = not self.unfinished
@@ -88,7 +88,11 @@ class NotebookRun(Run):
     def __init__(self, name: str, parameters: dict[str, Any], kernel_files: Sequence[str]) -> None:
         given = {key: parameters[key] for key in ("load", "seconds", "timeout", "seed") if parameters[key] is not None}
         device = machine.default_device()
-        settings = Settings(device, **{"seconds": 0.5 if device == "cuda" else 0.1, "max_rounds": 16} | given)
+        # Few rounds keep the file small, unless the user asks for more time.
+        quick: dict[str, Any] = (
+            {} if "seconds" in given else {"seconds": 2.5 if device == "cuda" else 0.1, "max_rounds": 24}
+        )
+        settings = Settings(device, **quick, **given)
         super().__init__(name, settings, parameters["isolate"] is not False, parameters, kernel_files)
         self.display = live.Display()
         self.changed()
@@ -103,7 +107,9 @@ class NotebookRun(Run):
         else:
             line = paragraph(f"This run has not finished, and is no evidence. It has {len(rows)} rows.", bold=True)
         if device["type"] == "cpu":
-            line += paragraph("No GPU was found: sizes left unset take a small preset, and torch.compile is skipped.", bold=True)
+            line += paragraph(
+                "No GPU was found: sizes left unset take a small preset, and torch.compile is skipped.", bold=True
+            )
         return line
 
     def changed(self) -> None:

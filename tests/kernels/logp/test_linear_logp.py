@@ -3,6 +3,7 @@ import torch
 
 import workbench as wb
 from tests.kernels.logp.oracle import (
+    GPU_PATHS,
     assert_right,
     assert_within,
     each_gpu_path,
@@ -133,7 +134,9 @@ def test_repeated_targets(path, workspace):
 def test_nothing_to_score(path, rows, check):
     hidden, weight, target = path.head(rows)
     inputs = leaves(hidden, weight, path.randn(len(weight)))
-    results = wb.linear_logp(*inputs[:2], target.fill_(-100), inputs[2], entropy=True, check=check, backend=path.backend)
+    results = wb.linear_logp(
+        *inputs[:2], target.fill_(-100), inputs[2], entropy=True, check=check, backend=path.backend
+    )
     assert [result.tolist() for result in results] == [[0.0] * rows] * 2
     for gradient, source in zip(torch.autograd.grad(sum(results).sum(), inputs), inputs, strict=True):
         assert torch.equal(gradient, torch.zeros_like(source))
@@ -287,6 +290,14 @@ def test_more_than_2_to_the_31_elements(path, rows, depth, vocab, workspace):
     assert_within(of_hidden[-1], expected, expected.abs().max() * 0.01)
     expected = of_z[-300:, None] * last
     assert_within(of_weight[-300:], expected, expected.abs() * 0.02)
+
+
+@pytest.mark.parametrize("path", GPU_PATHS[:1])
+def test_a_deep_sum_has_no_bias_towards_zero(path):
+    hidden, weight, target = path.head(rows=4096, depth=8192, vocab=32_000)
+    exact = reference.linear_logp(hidden.double(), weight.double(), target)
+    error = wb.linear_logp(hidden, weight, target, backend=path.backend) - exact
+    assert error.abs().max() < 1e-4 and error.mean().abs() < 2e-5  # uncorrected: 2e-4 and 7e-5
 
 
 @each_gpu_path

@@ -70,7 +70,8 @@ def _op(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., An
 _forward_op = _op("logp", f"({_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)", dispatch.forward, dispatch.empty_scores)
 _backward_op = _op(
     "logp_backward",
-    f"({_PROBLEM}, Tensor stats, Tensor kept, Tensor logp, Tensor? of_entropy, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+    f"({_PROBLEM}, Tensor stats, Tensor kept, Tensor logp, Tensor? of_entropy, bool[] wanted)"
+    " -> (Tensor, Tensor, Tensor)",
     lambda p, stats, kept, logp, entropy, wanted: dispatch.backward(
         p, stats, kept, Upstream(logp, entropy), wanted, None
     ),

@@ -1,5 +1,6 @@
 """The family's argument checks: shapes, types and settings at once; values through a copy on the host."""
 
+import functools
 import math
 import numbers
 
@@ -123,28 +124,27 @@ class HostCopy:
         if self.copied is not None:
             self.copied.record(torch.accelerator.current_stream(p.target.device.index))
 
-    def _rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    @functools.cached_property
+    def _rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """Which rows are wanted, which of those have a bad target, and which a bad temperature."""
+        target, temperatures = self.target.numpy(), None if self.temperatures is None else self.temperatures.numpy()
+        unsigned = target.view(f"u{target.itemsize}")  # a negative target is then a large one
         if self.copied is not None:
-            self.copied.synchronize()
-        target = self.target.numpy()
+            self.copied.synchronize()  # late, since the device may idle from here until the call returns
         wanted = target != self.ignore_index
-        bad_target = wanted & ((target < 0) | (target >= self.vocab))
-        if self.temperatures is None:
-            return wanted, bad_target, np.zeros_like(wanted)
-        temperatures = self.temperatures.numpy()
-        return wanted, bad_target, wanted & ~((temperatures >= 0) & (temperatures < math.inf))
+        bad_temperature = None if temperatures is None else wanted & ~((temperatures >= 0) & (temperatures < math.inf))
+        return wanted, wanted & (unsigned >= self.vocab), bad_temperature
 
     def live_rows(self) -> int:
-        wanted, bad_target, bad_temperature = self._rows()
-        return int(np.count_nonzero(wanted & ~bad_target & ~bad_temperature))
+        wanted, bad_target, bad_temperature = self._rows
+        return int(np.count_nonzero(wanted ^ (bad_target if bad_temperature is None else bad_target | bad_temperature)))
 
     def check(self) -> None:
-        _, bad_target, bad_temperature = self._rows()
-        if bad_target.any():
+        _, bad_target, bad_temperature = self._rows
+        if np.count_nonzero(bad_target):
             expected = f"in [0, {self.vocab}) or ignore_index ({self.ignore_index})"
             raise ValueError(f"target must be {expected}, got {_first(self.target, bad_target)}")
-        if self.temperatures is not None and bad_temperature.any():
+        if self.temperatures is not None and bad_temperature is not None and bad_temperature.any():
             found = _first(self.temperatures, bad_temperature)
             raise ValueError(f"temperature must be 0 or positive and finite, got {found}")
 

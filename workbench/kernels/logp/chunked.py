@@ -16,7 +16,7 @@ NARROWEST = 512  # fewer columns starve the products
 class _Rows(NamedTuple):
     """The rows that are scored."""
 
-    index: Tensor
+    place: Tensor  # among all rows
     target: Tensor
     temperature: Tensor  # [rows, 1]
     hidden: Tensor | None  # fp32
@@ -27,9 +27,9 @@ def _live(p: Problem) -> _Rows:
     given = torch.full_like(target, p.temperature, dtype=torch.float32) if p.temperatures is None else p.temperatures
     temperature = given.flatten().masked_fill(given.flatten() == 0, 1)
     valid = (target >= 0) & (target < p.vocab) & (temperature > 0) & temperature.isfinite()
-    index = (valid & (target != p.ignore_index)).nonzero()[:, 0]
-    hidden = None if p.weight is None else p.x.reshape(p.rows, -1)[index].float()
-    return _Rows(index, target[index], temperature[index, None], hidden)
+    place = (valid & (target != p.ignore_index)).nonzero()[:, 0]
+    hidden = None if p.weight is None else p.x.reshape(p.rows, -1)[place].float()
+    return _Rows(place, target[place], temperature[place, None], hidden)
 
 
 def _chunks(p: Problem, rows: _Rows) -> Iterator[tuple[slice, Tensor, Tensor | None, tuple[Tensor, Tensor]]]:
@@ -39,7 +39,7 @@ def _chunks(p: Problem, rows: _Rows) -> Iterator[tuple[slice, Tensor, Tensor | N
     for start in range(0, p.vocab, width):
         columns, weight = slice(start, start + width), None
         if p.weight is None or rows.hidden is None:
-            z = as_rows(p.x)[..., columns].reshape(p.rows, -1).index_select(0, rows.index).float()
+            z = as_rows(p.x)[..., columns].reshape(p.rows, -1).index_select(0, rows.place).float()
         else:
             weight = p.weight[columns].float()
             with torch.autocast(p.x.device.type, enabled=False):
@@ -73,18 +73,18 @@ def forward(p: Problem, scores: Scores) -> None:
     others = mass[:, 1:].sum(1, keepdim=True)
     log_sum = torch.where(picked == top, others.log1p(), (others + mass[:, :1]).log())
     entropy = log_sum - (shift.exp() * moment + mass * shift.clamp(min=LOWEST)).sum(1, keepdim=True) / log_sum.exp()
-    scores.stats[rows.index, :4] = torch.cat([top, log_sum, others / log_sum.exp(), entropy], 1)
+    scores.stats[rows.place, :4] = torch.cat([top, log_sum, others / log_sum.exp(), entropy], 1)
     for out, values in (scores.logp, shift[:, :1] - log_sum), (scores.entropy, entropy):
         if out is not None:
-            out.fill_(torch.nan).masked_fill_(p.target == p.ignore_index, 0).view(-1)[rows.index] = values[:, 0]
+            out.fill_(torch.nan).masked_fill_(p.target == p.ignore_index, 0).view(-1)[rows.place] = values[:, 0]
 
 
 def backward(
     p: Problem, stats: Tensor, kept: Tensor | None, upstream: Upstream, gradients: Gradients, live: int | None
 ) -> None:
     rows = _live(p)
-    top, log_sum, miss, entropy = stats[rows.index, :4].split(1, 1)
-    of_logp = upstream.logp.view(-1, 1)[rows.index] / rows.temperature
+    top, log_sum, miss, entropy = stats[rows.place, :4].split(1, 1)
+    of_logp = upstream.logp.view(-1, 1)[rows.place] / rows.temperature
     of_x = None if gradients.x is None else gradients.x.zero_().view(p.rows, -1)
     of_hidden = None if rows.hidden is None or of_x is None else torch.zeros_like(rows.hidden)
     for columns, z, weight, targets in _chunks(p, rows):
@@ -93,12 +93,12 @@ def backward(
         of_z = (log_p.exp_() if upstream.entropy is None else log_p.exp()).mul_(-of_logp)
         of_z[targets] = (of_logp * miss)[targets[0], 0]
         if upstream.entropy is not None:
-            of_entropy = upstream.entropy.view(-1, 1)[rows.index] / rows.temperature
+            of_entropy = upstream.entropy.view(-1, 1)[rows.place] / rows.temperature
             of_z -= log_p.exp().mul_(log_p.clamp_(min=LOWEST).add_(entropy)).mul_(of_entropy)
         if cap_slope is not None:
             of_z *= cap_slope
         if weight is None and of_x is not None:
-            of_x[:, columns].index_copy_(0, rows.index, of_z.to(of_x.dtype))
+            of_x[:, columns].index_copy_(0, rows.place, of_z.to(of_x.dtype))
         if weight is not None and of_hidden is not None:
             of_hidden.addmm_(of_z, weight)
         if rows.hidden is not None and gradients.weight is not None:
@@ -107,4 +107,4 @@ def backward(
         if gradients.bias is not None:
             gradients.bias[columns] = of_z.sum(0)
     if of_x is not None and of_hidden is not None:
-        of_x[rows.index] = of_hidden.to(of_x.dtype)
+        of_x[rows.place] = of_hidden.to(of_x.dtype)

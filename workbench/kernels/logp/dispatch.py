@@ -15,7 +15,7 @@ from workbench.kernels.logp.workspace import kept_elements
 @functools.cache
 def _module(name: str) -> ModuleType:
     """Triton and the CUDA bindings load on first use: they are slow to import, and the CPU needs neither."""
-    return importlib.import_module(f"{__package__}.{name}")
+    return importlib.import_module(f".{name}", __package__)
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def choose(p: Problem) -> str:
         return "triton" if _not_hopper(p) else "hopper"
     if p.backend == "hopper" and (reason := _not_hopper(p)):
         raise ValueError(f"backend 'hopper' {reason}")
-    if p.backend == "triton" and not p.x.is_cuda and not _module("softmax").INTERPRETED:
+    if p.backend == "triton" and not p.x.is_cuda and not _module(".launch").INTERPRETED:
         raise ValueError(f"backend 'triton' needs a GPU or TRITON_INTERPRET=1, got {p.x.device}")
     return p.backend
 

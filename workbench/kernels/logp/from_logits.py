@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.problem import Gradients, Problem, Scores, Upstream
 from workbench.kernels.logp.rows import addressing
 from workbench.kernels.logp.softmax import (
@@ -27,7 +28,7 @@ VARYING = ["inner", "outer_stride", "inner_stride", "targets", "temperatures", "
 
 
 @triton.jit
-def _tree_sum(x):
+def _tree_sum(x: Val) -> Val:
     """tl.sum's order follows the layout that the compiler picks. A sum of two has no order."""
     for _ in tl.static_range(16):
         if x.shape[0] > 1:
@@ -36,7 +37,9 @@ def _tree_sum(x):
 
 
 @triton.jit
-def _add_block(z, skip, top, total, moment, scale, softcap):
+def _add_block(
+    z: Val, skip: Val, top: Val, total: Val, moment: Val, scale: Val, softcap: Val | None,
+) -> tuple[Val, Val, Val]:  # fmt: skip
     z = tl.where(skip, float("-inf"), soft_cap(z.to(tl.float32), softcap))
     new_top = tl.maximum(top, tl.max(z, 0))
     total, moment = rebase(top, total, moment, new_top, scale)
@@ -44,12 +47,12 @@ def _add_block(z, skip, top, total, moment, scale, softcap):
     return new_top, total + e, tl.fma(e, x, moment)
 
 
-@triton.jit(do_not_specialize=VARYING)
+@kernel(*VARYING)
 def _forward(
-    logits, inner, outer_stride: tl.int64, inner_stride: tl.int64, step, ALIGN: tl.constexpr,
-    targets, temperatures, temperature, softcap, vocab, ignore_index, logp, entropy, stats,
-    BLOCK: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+    logits: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr,
+    targets: Ptr, temperatures: Ptr | None, temperature: Val, softcap: Val | None, vocab: Int, ignore_index: Int,
+    logp: Ptr, entropy: Ptr | None, stats: Ptr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0)
     target, scale, live, blank = row_settings(targets, temperatures, temperature, row, row >= 0, vocab, ignore_index)
     logits += row_offset(row, inner, outer_stride, inner_stride, ALIGN)
@@ -71,12 +74,12 @@ def _forward(
     finish_row(top, _tree_sum(total), moments, picked, scale, live, blank, row, row >= 0, logp, entropy, stats)
 
 
-@triton.jit(do_not_specialize=[*VARYING, "of_logp", "of_entropy"])
+@kernel(*VARYING, "of_logp", "of_entropy")
 def _backward(
-    logits, inner, outer_stride: tl.int64, inner_stride: tl.int64, step, ALIGN: tl.constexpr,
-    targets, temperatures, temperature, softcap, vocab, ignore_index, stats, of_logp, of_entropy, out,
-    BLOCK: tl.constexpr,
-):  # fmt: skip
+    logits: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr,
+    targets: Ptr, temperatures: Ptr | None, temperature: Val, softcap: Val | None, vocab: Int, ignore_index: Int,
+    stats: Ptr, of_logp: Ptr, of_entropy: Ptr | None, out: Ptr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     blocks = tl.cdiv(vocab, BLOCK)
     row, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     logits += row_offset(row, inner, outer_stride, inner_stride, ALIGN) + column.to(tl.int64) * step

@@ -10,10 +10,10 @@ A target's term is its row's largest, so where it is rounded decides the gradien
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.problem import Problem, Upstream
 from workbench.kernels.logp.rows import Packing, addressing, load_rows, padded, row_block, row_grid, store_rows
 from workbench.kernels.logp.softmax import SHIFT, STATS, row_gradient, row_offset
@@ -35,16 +35,19 @@ class Coefficients(NamedTuple):
     uses: Tensor  # [V]: how often each token is a target
 
 
-@triton.jit(do_not_specialize=["of_logp", "of_entropy", "rows", "kept"])
+@kernel("of_logp", "of_entropy", "rows", "kept")
 def _coefficients(
-    stats, of_logp, of_entropy, softcap, order, targets, scales, rows,
-    tops, constants, slopes, hits, shifts, factors, nudged, rests, uses, kept,
-):  # fmt: skip
+    stats: Ptr, of_logp: Ptr, of_entropy: Ptr | None, softcap: Val | None, order: Ptr, targets: Ptr, scales: Ptr,
+    rows: Int, tops: Ptr, constants: Ptr, slopes: Ptr, hits: Ptr, shifts: Ptr, factors: Ptr, nudged: Ptr, rests: Ptr,
+    uses: Ptr, kept: Int,
+) -> None:  # fmt: skip
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = at < rows
     target, row = tl.load(targets + at, inside, -1), tl.load(order + at, inside, 0)
     live = target >= 0
-    top, constant, slope, hit = row_gradient(stats, of_logp, of_entropy, row, live, tl.load(scales + at, live, 1.0), softcap)
+    top, constant, slope, hit = row_gradient(
+        stats, of_logp, of_entropy, row, live, tl.load(scales + at, live, 1.0), softcap
+    )
     tl.store(tops + at, top, inside)
     tl.store(constants + at, constant, inside)
     tl.store(slopes + at, slope, inside)
@@ -57,8 +60,11 @@ def _coefficients(
         tl.store(nudged + at, constant * tl.exp2(shift), inside)
 
 
-@triton.jit(do_not_specialize=["first", "rows", "start", "columns", "factored"])
-def _place_targets(block, pitch, first, rows, start, columns, targets, uses, hits, rests, factors, nudged, factored):
+@kernel("first", "rows", "start", "columns", "factored")
+def _place_targets(
+    block: Ptr, pitch: Int, first: Int, rows: Int, start: Int, columns: Int, targets: Ptr, uses: Ptr, hits: Ptr,
+    rests: Ptr, factors: Ptr, nudged: Ptr, factored: Int,
+) -> None:  # fmt: skip
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     at = first + row
     target = tl.load(targets + at, row < rows, -1)
@@ -74,11 +80,11 @@ def _place_targets(block, pitch, first, rows, start, columns, targets, uses, hit
         tl.store(nudged + at, tl.div_rn(hit, tl.where(normal, entry.to(tl.float32), 1.0)), here & normal)
 
 
-@triton.jit(do_not_specialize=["inner", "outer_stride", "inner_stride", "rows"])
+@kernel("inner", "outer_stride", "inner_stride", "rows")
 def _add_single_targets(
-    hidden, inner, outer_stride: tl.int64, inner_stride: tl.int64, step, ALIGN: tl.constexpr,
-    order, targets, uses, hits, rows, depth, of_weight, of_bias,
-):  # fmt: skip
+    hidden: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, order: Ptr,
+    targets: Ptr, uses: Ptr, hits: Ptr, rows: Int, depth: Int, of_weight: Ptr | None, of_bias: Ptr | None,
+) -> None:  # fmt: skip
     at, column = row_block()
     target = tl.load(targets + at, at < rows, -1)
     single = tl.load(uses + target, target >= 0, 0) == 1
@@ -86,13 +92,18 @@ def _add_single_targets(
     if of_weight is not None:
         offset = row_offset(tl.load(order + at, single, 0), inner, outer_stride, inner_stride, ALIGN)
         term, token = hit[:, None] * load_rows(hidden, offset, column, step, single, depth), target.to(tl.int64) * depth
-        store_rows(of_weight, token, column, load_rows(of_weight, token, column, 1, single, depth) + term, single, depth)
+        store_rows(
+            of_weight, token, column, load_rows(of_weight, token, column, 1, single, depth) + term, single, depth
+        )
     if of_bias is not None:
         tl.atomic_add(of_bias + target, hit, single & (tl.program_id(1) == 0), sem="relaxed")  # one writer a token
 
 
-@triton.jit(do_not_specialize=["rows", "factored"])
-def _finish_hidden(sums, factors, factored, rests, weight, weight_pitch, step, order, targets, rows, depth, out):
+@kernel("rows", "factored")
+def _finish_hidden(
+    sums: Ptr, factors: Ptr, factored: Int, rests: Ptr, weight: Ptr, weight_pitch: Int, step: Int, order: Ptr,
+    targets: Ptr, rows: Int, depth: Int, out: Ptr,
+) -> None:  # fmt: skip
     at, column = row_block()
     target = tl.load(targets + at, at < rows, -1)
     live = target >= 0

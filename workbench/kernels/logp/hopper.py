@@ -53,6 +53,8 @@ def run(job: Job) -> None:
     if rows == 0 or job.columns == 0:
         return
     cluster = 2 if rows > BM else 1
+    blocks = -(-rows // (cluster * BM))
+    band = -(-blocks // -(-rows * depth * 2 // BAND_BYTES))  # even bands, since each reads all the weights
     count, _, target, scale = job.packing
     vectors = count, target, scale, job.origin, job.constant, job.slope, job.bias, job.partials, job.picked
     arguments = _Arguments(
@@ -63,7 +65,7 @@ def run(job: Job) -> None:
         job.columns,
         0 if job.out is None else job.out.shape[1],
         depth,
-        max(min(BAND_BYTES // (depth * 2), rows) // (cluster * BM), 1),
+        band,
         0 if job.partials is None else job.partials.shape[2],
         job.softcap or 1.0,
     )

@@ -8,18 +8,21 @@ No float is added atomically, so the gradients have the same bits on every run.
 from itertools import pairwise
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from workbench.kernels.launch import Int, Ptr, kernel
 from workbench.kernels.logp import gradient_rows, workspace
 from workbench.kernels.logp.problem import Gradients, Problem, Upstream
 from workbench.kernels.logp.rows import gather, load_rows, pack, padded, row_block, row_grid, store_rows
 from workbench.kernels.logp.tiles import Backend, Job, padded_bias
 
 
-@triton.jit(do_not_specialize=["first", "rows", "columns"])
-def _from_kept(kept, kept_pitch, count, shifts, constants, slopes, first, rows, columns, out, pitch):
+@kernel("first", "rows", "columns")
+def _from_kept(
+    kept: Ptr, kept_pitch: Int, count: Ptr, shifts: Ptr, constants: Ptr, slopes: Ptr, first: Int, rows: Int,
+    columns: Int, out: Ptr, pitch: Int,
+) -> None:  # fmt: skip
     """With a gradient of the entropy, x comes back from the logarithm of the kept exponential."""
     row, column = row_block()
     at, width = first + row, tl.cdiv(columns, 16) * 16  # into the padding too, so that no mask splits a wide access
@@ -31,8 +34,8 @@ def _from_kept(kept, kept_pitch, count, shifts, constants, slopes, first, rows, 
     store_rows(out, row.to(tl.int64) * pitch, column, values, row < rows, width)
 
 
-@triton.jit(do_not_specialize=["first", "columns"])
-def _clear_unscored(block, pitch, count, first, columns):
+@kernel("first", "columns")
+def _clear_unscored(block: Ptr, pitch: Int, count: Ptr, first: Int, columns: Int) -> None:
     if first + tl.program_id(0) >= tl.load(count):
         for start in range(0, columns, 2048):
             column = start + tl.arange(0, 2048)
@@ -85,14 +88,14 @@ class _Pass:
 
     def restore(self, block: Tensor, first: int, start: int) -> None:
         _from_kept[row_grid(*block.shape)](
-            self.kept[first:, start:], self.kept.stride(0), self.packing.count, self.c.shift, self.c.constant,
+            self.kept[first:, start:], self.kept.stride(0), self.packing.scored, self.c.shift, self.c.constant,
             self.c.slope, first, *block.shape, block, block.stride(0),
         )  # fmt: skip
 
     def multiply(self, block: Tensor, first: int, start: int, of_weight: Tensor | None, factored: bool) -> None:
         rows, width = slice(first, first + block.shape[0]), block.shape[1]
         if not self.counted:
-            _clear_unscored[(len(block),)](block, block.stride(0), self.packing.count, first, width)
+            _clear_unscored[(len(block),)](block, block.stride(0), self.packing.scored, first, width)
         gradient_rows.place_targets(self.packing, self.c, block, first, start, factored)
         if of_weight is not None and factored:
             gather(self.p, self.packing, self.hidden, factor=self.c.nudged)

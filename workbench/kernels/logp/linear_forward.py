@@ -9,9 +9,9 @@ finds nothing to do, stores it again. The host never waits to find out.
 """
 
 import torch
-import triton
 import triton.language as tl
 
+from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp import workspace
 from workbench.kernels.logp.problem import Problem, Scores
 from workbench.kernels.logp.rows import DEPTH, ROWS, gather, load_rows, pack, padded, row_grid
@@ -23,8 +23,11 @@ TILE = tl.constexpr(workspace.ROWS)
 FINISH_ROWS, FINISH_TILES = tl.constexpr(8), tl.constexpr(128)
 
 
-@triton.jit(do_not_specialize=["first", "rows"])
-def _estimate_origin(hidden, pitch, weight, weight_pitch, step, depth, bias, softcap, targets, scales, first, rows, origin):
+@kernel("first", "rows")
+def _estimate_origin(
+    hidden: Ptr, pitch: Int, weight: Ptr, weight_pitch: Int, step: Int, depth: Int, bias: Ptr | None,
+    softcap: Val | None, targets: Ptr, scales: Ptr, first: Int, rows: Int, origin: Ptr,
+) -> None:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     target = tl.load(targets + first + row, row < rows, -1)
     live = target >= 0
@@ -39,11 +42,11 @@ def _estimate_origin(hidden, pitch, weight, weight_pitch, step, depth, bias, sof
     tl.store(origin + first + row, soft_cap(z, softcap) + HEADROOM / tl.load(scales + first + row, live, 1.0), live)
 
 
-@triton.jit(do_not_specialize=["first", "rows", "targets", "ignore_index", "stored"])
+@kernel("first", "rows", "targets", "ignore_index", "stored")
 def _finish(
-    partials, tiles, pitch, picked, count, order, scales, first, rows, targets, ignore_index, logp, entropy, stats,
-    stored, origin, stale,
-):  # fmt: skip
+    partials: Ptr, tiles: Int, pitch: Int, picked: Ptr, count: Ptr, order: Ptr, scales: Ptr, first: Int, rows: Int,
+    targets: Ptr, ignore_index: Int, logp: Ptr, entropy: Ptr | None, stats: Ptr, stored: Int, origin: Ptr, stale: Ptr,
+) -> None:  # fmt: skip
     here = tl.program_id(0) * FINISH_ROWS + tl.arange(0, FINISH_ROWS)
     at, scored = first + here, tl.load(count)
     live = (here < rows) & (at < scored)
@@ -84,7 +87,7 @@ def forward(backend: Backend, p: Problem, scores: Scores) -> None:
     packed = padded(p.x, slab, depth)
     partials = scores.logp.new_empty((planes, tiles, workspace.round_up(slab, workspace.LINE)))
     picked = torch.empty_like(packing.scale)
-    origin, stale = (torch.empty_like(picked), packing.count.new_zeros(1)) if stored else (picked, packing.count)
+    origin, stale = (torch.empty_like(picked), packing.scored.new_zeros(1)) if stored else (picked, packing.scored)
 
     for first in range(0, p.rows, slab):
         rows = min(slab, p.rows - first)
@@ -99,8 +102,8 @@ def forward(backend: Backend, p: Problem, scores: Scores) -> None:
             )  # fmt: skip
         backend.run(job)
         _finish[(-(-rows // FINISH_ROWS.value),)](
-            partials, *partials.shape[1:], picked, packing.count, packing.order, packing.scale, first, rows,
+            partials, *partials.shape[1:], picked, packing.scored, packing.order, packing.scale, first, rows,
             p.target, p.ignore_index, *scores[:3], stored, origin, stale,
         )  # fmt: skip
         if stored:
-            backend.run(job._replace(packing=packing._replace(count=stale), columns=stored))
+            backend.run(job._replace(packing=packing._replace(scored=stale), columns=stored))

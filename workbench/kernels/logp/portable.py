@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench.kernels.logp.softmax import INTERPRETED, LARGEST, exponential, soft_cap, through_cap
+from workbench.kernels.launch import INTERPRETED, Int, Ptr, Val, kernel
+from workbench.kernels.logp.softmax import LARGEST, exponential, soft_cap, through_cap
 from workbench.kernels.logp.tiles import Job
 
 BAND = tl.constexpr(16)  # row blocks that walk the vocabulary together, so that they share its tiles in L2
@@ -35,12 +36,14 @@ def _tile(dtype: torch.dtype, device: torch.device) -> Tile:
     return Tile(128, 128, 32, 8, 4 if shared_kib > 64 else 2)
 
 
-@triton.jit(do_not_specialize=["first", "rows", "start", "columns", "stored"])
+@kernel("first", "rows", "start", "columns", "stored")
 def _tiles(
-    hidden, hidden_pitch, weight, weight_pitch, weight_step, depth, bias, softcap, count, targets, scales,
-    first, rows, start, columns, partials, partials_pitch, picked, out, out_pitch, stored, origins, constants, slopes,
-    ENTROPY: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
+    hidden: Ptr, hidden_pitch: Int, weight: Ptr, weight_pitch: Int, weight_step: Int, depth: Int, bias: Ptr | None,
+    softcap: Val | None, count: Ptr, targets: Ptr, scales: Ptr, first: Int, rows: Int, start: Int, columns: Int,
+    partials: Ptr | None, partials_pitch: Int, picked: Ptr | None, out: Ptr | None, out_pitch: Int, stored: Int,
+    origins: Ptr | None, constants: Ptr | None, slopes: Ptr | None, ENTROPY: tl.constexpr, PRECISION: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
     tiles = tl.cdiv(columns, BN)
     base = tl.program_id(0) // (BAND * tiles) * BAND
     height, rest = tl.minimum(BAND, tl.cdiv(rows, BM) - base), tl.program_id(0) - base * tiles

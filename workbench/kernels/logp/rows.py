@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.problem import Problem, as_rows
 from workbench.kernels.logp.softmax import row_offset, row_settings
 from workbench.kernels.logp.workspace import LINE, round_up
@@ -21,7 +22,7 @@ ROWS, DEPTH = tl.constexpr(4), tl.constexpr(1024)  # the block of the kernels th
 class Packing(NamedTuple):
     """Indexed by packed position. The scored rows come first, in their order."""
 
-    count: Tensor  # [1]: how many are scored
+    scored: Tensor  # [1]: their count
     order: Tensor  # the row at each position
     target: Tensor  # -1 past the count
     scale: Tensor
@@ -44,23 +45,26 @@ def padded(like: Tensor, rows: int, columns: int) -> Tensor:
 
 
 @triton.jit
-def row_block():
+def row_block() -> tuple[Val, Val]:
     return tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
 
 
 @triton.jit
-def load_rows(base, offset, column, step, live, depth):
+def load_rows(base: Ptr, offset: Val, column: Val, step: Int, live: Val, depth: Int) -> Val:
     mask = live[:, None] & (column < depth)[None, :]
     return tl.load(base + offset[:, None] + column.to(tl.int64)[None, :] * step, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
-def store_rows(base, offset, column, values, live, depth):
+def store_rows(base: Ptr, offset: Val, column: Val, values: Val, live: Val, depth: Int) -> None:
     tl.store(base + offset[:, None] + column[None, :], values, live[:, None] & (column < depth)[None, :])
 
 
-@triton.jit(do_not_specialize=["targets", "temperatures", "ignore_index", "rows"])
-def _pack(targets, temperatures, temperature, vocab, ignore_index, rows, count, order, packed_target, packed_scale):
+@kernel("targets", "temperatures", "ignore_index", "rows")
+def _pack(
+    targets: Ptr, temperatures: Ptr | None, temperature: Val, vocab: Int, ignore_index: Int, rows: Int, count: Ptr,
+    order: Ptr, packed_target: Ptr, packed_scale: Ptr,
+) -> None:  # fmt: skip
     before = 0
     for start in range(0, rows, 4096):
         row = start + tl.arange(0, 4096)
@@ -74,11 +78,11 @@ def _pack(targets, temperatures, temperature, vocab, ignore_index, rows, count, 
     tl.store(count, before)
 
 
-@triton.jit(do_not_specialize=["inner", "outer_stride", "inner_stride", "factored", "first", "rows"])
+@kernel("inner", "outer_stride", "inner_stride", "factored", "first", "rows")
 def _gather(
-    hidden, inner, outer_stride: tl.int64, inner_stride: tl.int64, step, ALIGN: tl.constexpr,
-    count, order, factors, factored, first, rows, depth, out, pitch,
-):  # fmt: skip
+    hidden: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, count: Ptr,
+    order: Ptr, factors: Ptr, factored: Int, first: Int, rows: Int, depth: Int, out: Ptr, pitch: Int,
+) -> None:  # fmt: skip
     row, column = row_block()
     live = (row < rows) & (first + row < tl.load(count))
     offset = row_offset(tl.load(order + first + row, live, 0), inner, outer_stride, inner_stride, ALIGN)

@@ -8,9 +8,9 @@ that log p and 1 - p keep their digits near p = 1.
 import triton
 import triton.language as tl
 
+from workbench.kernels.launch import Int, Ptr, Val
 from workbench.kernels.logp import problem
 
-INTERPRETED = triton.knobs.runtime.interpret
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 LARGEST = tl.constexpr(3.4028234663852886e38)
@@ -19,12 +19,14 @@ TOP, LOG_SUM, PICKED, MISS, ENTROPY, SHIFT = map(tl.constexpr, range(6))  # SHIF
 
 
 @triton.jit
-def row_offset(row: tl.tensor, inner: tl.tensor, outer_stride: tl.tensor, inner_stride: tl.tensor, ALIGN: tl.constexpr):
+def row_offset(row: Val, inner: Int, outer_stride: Int, inner_stride: Int, ALIGN: tl.constexpr) -> Val:
     return tl.multiple_of((row // inner).to(tl.int64) * outer_stride + (row % inner).to(tl.int64) * inner_stride, ALIGN)
 
 
 @triton.jit
-def row_settings(targets, temperatures, temperature, row, mask, vocab, ignore_index):
+def row_settings(
+    targets: Ptr, temperatures: Ptr | None, temperature: Val, row: Val, mask: Val, vocab: Int, ignore_index: Int,
+) -> tuple[Val, Val, Val, Val]:  # fmt: skip
     """Returns the target, the scale, whether the row is scored, and its result if not."""
     target = tl.load(targets + row, mask, 0).to(tl.int64)
     if temperatures is not None:
@@ -38,7 +40,7 @@ def row_settings(targets, temperatures, temperature, row, mask, vocab, ignore_in
 
 
 @triton.jit
-def soft_cap(z, softcap):
+def soft_cap(z: Val, softcap: Val | None) -> Val:
     """The hardware's tanh has 11 bits, and the form by exp loses digits near 0, where the series takes over."""
     if softcap is not None:
         x = z * (1 / softcap)
@@ -49,7 +51,7 @@ def soft_cap(z, softcap):
 
 
 @triton.jit
-def through_cap(gradient, capped, softcap):
+def through_cap(gradient: Val, capped: Val, softcap: Val | None) -> Val:
     if softcap is not None:
         t = tl.maximum(capped * (1 / softcap), -1.0)
         gradient = gradient * (1 - t * t)
@@ -57,21 +59,24 @@ def through_cap(gradient, capped, softcap):
 
 
 @triton.jit
-def exponential(z, top, scale):
+def exponential(z: Val, top: Val, scale: Val) -> tuple[Val, Val]:
     """Returns 2^x, and x made finite where 2^x is 0, so that their product is 0 there."""
     x = (z - top) * scale
     return tl.exp2(x), tl.maximum(x, -256.0)
 
 
 @triton.jit
-def rebase(top, total, moment, new_top, scale):
+def rebase(top: Val, total: Val, moment: Val, new_top: Val, scale: Val) -> tuple[Val, Val]:
     """The online-softmax update: the same sums against a higher maximum."""
     factor, shift = exponential(top, new_top, scale)
     return total * factor, tl.fma(total, shift, moment) * factor
 
 
 @triton.jit
-def finish_row(top, total, moment, picked, scale, live, blank, row, mask, logp, entropy, stats):
+def finish_row(
+    top: Val, total: Val, moment: Val, picked: Val, scale: Val, live: Val, blank: Val, row: Val, mask: Val, logp: Ptr,
+    entropy: Ptr | None, stats: Ptr,
+) -> Val:  # fmt: skip
     """Adds the target's logit, `picked`, to the sums of the others, and writes the row's results. Returns its top."""
     new_top = tl.maximum(top, picked)
     others, moment = rebase(top, total, moment, new_top, scale)
@@ -94,7 +99,9 @@ def finish_row(top, total, moment, picked, scale, live, blank, row, mask, logp, 
 
 
 @triton.jit
-def row_gradient(stats, of_logp, of_entropy, row, live, scale, softcap):
+def row_gradient(
+    stats: Ptr, of_logp: Ptr, of_entropy: Ptr | None, row: Val, live: Val, scale: Val, softcap: Val | None,
+) -> tuple[Val, Val, Val, Val]:  # fmt: skip
     """Returns (top, constant, slope, hit). A logit's gradient is 2^x (constant + slope x); the target's is `hit`."""
     mine = stats + row.to(tl.int64) * STATS
     top, log_sum = tl.load(mine + TOP, live, 0.0), tl.load(mine + LOG_SUM, live, 0.0)

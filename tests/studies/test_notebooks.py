@@ -1,0 +1,107 @@
+"""The shipped notebooks under plain papermill, on the CPU."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import papermill
+import pytest
+
+from workbench.report.record import MIME, read
+from workbench.studies import linear_logp, parameters
+from workbench.studies.render import SHIPPED
+
+NOTEBOOKS = sorted(SHIPPED.glob("*.ipynb"))
+MODULE = """
+import os, signal, time, torch
+
+def good(hidden, weight, target):
+    return -torch.nn.functional.cross_entropy(hidden @ weight.T, target, reduction="none")
+
+def flattering(hidden, weight, target):
+    return good(hidden, weight, target) * 0.999
+
+def leaky(hidden, weight, target):
+    raise OSError(f"cannot open {__file__}")
+
+def from_logits(logits, target):
+    return logits.float().log_softmax(-1).gather(-1, target[..., None])[..., 0]
+
+def ends(number):
+    def contender(hidden, weight, target):
+        if hidden.requires_grad:
+            os.kill(os.getppid(), number)
+            time.sleep(1000)
+        return good(hidden, weight, target)
+    return contender
+
+kills, interrupts = ends(signal.SIGKILL), ends(signal.SIGINT)
+"""
+
+
+def run(folder, *arguments, source=SHIPPED / "linear_logp.ipynb"):
+    (folder / "my_module.py").write_text(MODULE)
+    (folder / "in.ipynb").write_bytes(source.read_bytes())
+    command = [sys.executable, "-m", "papermill", "in.ipynb", "out.ipynb", *arguments]
+    return subprocess.run(
+        command, cwd=folder, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize("source", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_and_is_fit_for_github(source, tmp_path):
+    assert not any(cell.get("outputs") for cell in nbformat.read(source, 4).cells)
+    result = run(tmp_path, source=source)
+    assert result.returncode == 0, result.stderr
+    record, text = read(tmp_path / "out.ipynb"), (tmp_path / "out.ipynb").read_text()
+    assert record["complete"] and record["notebook"] == source.stem and record["commit"] is None
+    assert {row["status"] for row in record["rows"]} == {"ok", "unavailable"}
+    assert "No GPU was found" in text and len(text) < 500_000
+    notebook = json.loads(text, parse_constant=pytest.fail)
+    outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
+    assert {kind for output in outputs for kind in output["data"]} == {"text/plain", "text/html", "image/png", MIME}
+    assert sum(MIME in output["data"] for output in outputs) == 1
+    for unwanted in "<script", "<style", "%|", '"widgets"', str(tmp_path), sys.prefix, f"{Path.home()}/":
+        assert unwanted not in text
+    assert socket.gethostname() not in json.dumps(record).replace('"', " ").split()
+
+
+def test_papermill_sees_every_parameter_and_none_is_derived():
+    declared = papermill.inspect_notebook(str(SHIPPED / "linear_logp.ipynb"))
+    assert declared.keys() == (linear_logp.PARAMETERS | parameters.SHARED).keys()
+    assert all(eval(each["default"], {}) in (None, "sustained", 300, True, 0) for each in declared.values())
+
+
+def test_parameters_and_ones_own_kernels(tmp_path):
+    extra = ",".join(f"my_module:{name}" for name in ("good", "flattering", "leaky", "from_logits"))
+    result = run(
+        tmp_path, "-p", "vocab", "1e3", "-p", "tokens", "[8,24]", "-p", "isolate", "false", "-p", "extra", extra
+    )
+    assert result.returncode == 0, result.stderr
+    record = read(tmp_path / "out.ipynb")
+    assert record["parameters"]["isolate"] is False and {row["case"]["vocab"] for row in record["rows"]} == {1000}
+    assert {row["case"]["tokens"] for row in record["rows"] if row["study"] == "forward"} == {8, 24}
+    mine = {(row["contender"][10:], row["status"]) for row in record["rows"] if row["contender"].startswith("my_")}
+    assert mine == {("good", "ok"), ("flattering", "wrong"), ("leaky", "crashed"), ("from_logits", "ok")}
+    assert str(tmp_path) not in (tmp_path / "out.ipynb").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [("vocabb", "5", "no parameter vocabb. Did you mean vocab?"), ("extra", "my_module:absent", "cannot be imported")],
+)
+def test_a_bad_parameter_fails_the_run(tmp_path, name, value, cause):
+    result = run(tmp_path, "-p", name, value)
+    assert result.returncode != 0 and cause in result.stderr
+
+
+@pytest.mark.parametrize("end", ["kills", "interrupts"])
+def test_a_run_that_was_cut_short_says_so_and_keeps_its_rows(tmp_path, end):
+    run(tmp_path, "-p", "extra", f"my_module:{end}")
+    record = read(tmp_path / "out.ipynb")
+    assert not record["complete"] and {row["study"] for row in record["rows"]} == {"forward"}
+    assert "This run has not finished" in (tmp_path / "out.ipynb").read_text()

@@ -1,0 +1,62 @@
+"""Which back ends and peers work here. Each is run on a small case and checked, in the worker."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import workbench as wb
+from workbench.kernels.logp.dispatch import is_hopper
+from workbench.measure import machine
+from workbench.measure.study import Case, Contender, Settings, Study, Unavailable
+from workbench.report import tables
+from workbench.report.text import Shown, paragraph, table
+from workbench.studies import linear_logp, provenance
+from workbench.studies.run import Run
+
+
+def _inputs(case: Case, device: torch.device) -> tuple[Tensor, ...]:
+    hidden, weight = torch.randn(2, 512, 256, device=device, dtype=torch.bfloat16 if device.type == "cuda" else None)
+    return hidden, weight / 8, torch.randint(512, (512,), device=device)
+
+
+def _hopper(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
+    if not is_hopper(hidden.device):
+        raise Unavailable("it needs an H100 or H200, and a torch built for CUDA")
+    return wb.linear_logp(hidden, weight, target, backend="hopper")
+
+
+CHECKS: dict[str, Contender] = {
+    "back end torch": lambda *inputs: wb.linear_logp(*inputs, backend="torch"),
+    "back end triton": linear_logp.portable,
+    "back end hopper": _hopper,
+    "Liger": linear_logp.liger,
+    "Cut Cross-Entropy": linear_logp.cut_cross_entropy,
+}
+
+
+def _advice() -> Iterator[Shown]:
+    if not torch.cuda.is_available():
+        built = (
+            "a GPU, but finds none: check the driver" if torch.version.cuda or torch.version.hip else "the CPU alone"
+        )
+        yield paragraph(
+            f"This torch is built for {built}. On a machine with a GPU, `make install` picks one that fits."
+        )
+
+
+def examine() -> tuple[Shown, bool]:
+    """Also says whether every back end that should work here does."""
+    run = Run("doctor", Settings(machine.default_device(), seconds=0.01), True, {}, linear_logp.KERNEL_FILES)
+    run.race(Study("doctor", [{}], _inputs, linear_logp.head_reference, "back end torch"), CHECKS)
+    rows = run.record["rows"]
+    lines = [
+        [row["contender"], "works" if row["status"] == "ok" else f"{row['status']}: {row['reason']}"] for row in rows
+    ]
+    for peer in provenance.PEERS:
+        version = provenance.installed(peer)
+        lines.append([peer, f"{version} is installed" if version else f"not installed: {provenance.remedy(peer)}"])
+    facts = tables.environment(run.record)
+    shown = sum(_advice(), table(["device", facts["device"]], [["software", facts["software"]], *lines]))
+    return shown, all(row["status"] in ("ok", "unavailable") for row in rows if row["contender"].startswith("back end"))
