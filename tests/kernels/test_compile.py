@@ -1,8 +1,8 @@
 """Every GPU kernel compiles, with no GPU at hand."""
 
-import ast
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +14,7 @@ from workbench.kernels.sources import KERNELS
 
 
 def launched_kernels():
-    """The names that the sources launch as `kernel[grid](...)`."""
-    nodes = [node for file in KERNELS.rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
-    return {n.func.value.id for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Subscript)}
+    return {name for file in KERNELS.rglob("*.py") for name in re.findall(r"@kernel.*\ndef (\w+)", file.read_text())}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
@@ -82,6 +83,24 @@ def test_a_compiled_graph_serves_every_row_count(path):
             logp = function(*inputs, target[:rows].clone())
         logp.sum().backward()
         assert torch.equal(logp, wb.linear_logp(*inputs, target[:rows], backend=path.backend))
+
+
+@pytest.mark.parametrize("mode", [FakeTensorMode, lambda: torch.device("meta")], ids=["fake", "meta"])
+def test_tensors_without_memory_get_shapes(mode):
+    with mode():
+        hidden, weight = leaves(torch.empty(2, 5, 8), torch.empty(100, 8))
+        logp = wb.linear_logp(hidden, weight, torch.zeros(2, 5, dtype=torch.int64))
+        logp.sum().backward()
+    assert (logp.shape, hidden.grad.shape, weight.grad.shape) == ((2, 5), (2, 5, 8), (100, 8))
+
+
+@pytest.mark.gpu
+def test_compiled_into_cuda_graphs():
+    path = Path(None, "cuda", torch.bfloat16)
+    function = torch.compile(wb.linear_logp, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # a warm-up, a capture, then replays
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_right(path, *path.head(), call=function)
 
 
 @each_path

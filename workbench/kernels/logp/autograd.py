@@ -17,6 +17,11 @@ def _capturing(p: Problem) -> bool:
     return p.x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def _has_memory(tensor: Tensor | None) -> bool:
+    """A meta tensor, a fake one or a wrapper such as DTensor must go through the dispatcher, never to a kernel."""
+    return tensor is None or not (tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__)
+
+
 def _save(ctx: Any, p: Sequence[Any], stats: Tensor, kept: Tensor | None) -> None:
     ctx.set_materialize_grads(False)  # an entropy that is only logged must cost the backward pass nothing
     ctx.save_for_backward(*p[:TENSORS], stats, kept)
@@ -95,7 +100,7 @@ _forward_op.register_autograd(_differentiate_op, setup_context=_setup_op)
 
 
 def score(p: Problem, check: bool) -> Tensor | tuple[Tensor, Tensor]:
-    if torch.compiler.is_compiling() or p.x.is_meta:
+    if torch.compiler.is_compiling() or not all(map(_has_memory, p[:TENSORS])):
         logp, entropy, _, _ = _forward_op(*p)
     else:
         counted = p.differentiable and p.weight is not None  # the backward products skip the ignored rows
