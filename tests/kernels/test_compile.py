@@ -31,6 +31,7 @@ def test_triton_kernels_compile_once_for_all_row_counts(target, dtype):
     )
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {kernel["kernel"] for kernel in kernels} == launched_kernels()
+    unused = {"_estimate_origin"} if dtype == "float16" else set()  # fp16 keeps no exponentials
+    assert {kernel["kernel"] for kernel in kernels} == launched_kernels() - unused
     assert [kernel for kernel in kernels if kernel["rows"] != kernels[0]["rows"]] == []
     assert max(kernel["shared_bytes"] for kernel in kernels) <= TARGETS[target][1]

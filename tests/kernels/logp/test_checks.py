@@ -60,6 +60,7 @@ def test_numbers_come_in_many_types():
 def test_a_bad_value_raises_or_makes_its_row_nan(path, linear, name, value):
     hidden, weight, target = path.head(rows=6)
     function, inputs = (wb.linear_logp, leaves(hidden, weight)) if linear else (wb.logp, leaves(hidden @ weight.T))
+    inputs = [torch.nn.Parameter(tensor) for tensor in inputs]
     rows = {"target": target, "temperature": torch.ones(6, device=path.device)}
     good = function(*inputs, **rows, backend=path.backend)
     rows[name] = rows[name].clone()
