@@ -5,8 +5,8 @@
 // multiplies, the other finishes its tile, so the epilogue costs no time. The two blocks of a cluster take the same
 // tokens, and each loads half of the weights for both.
 //
-// What lost on an H100: both warpgroups on one 128 x 256 tile (the epilogue shows, 9% slower); 64 x 256 tiles in
-// turns, or no multicast (L2 traffic, over 20% slower).
+// What lost on an H100: both warpgroups on one 128 x 256 tile (the epilogue shows: 5 to 10% slower); 64 x 256
+// tiles in turns, or no multicast (L2 traffic, over 20% slower).
 #include "hopper.cuh"
 
 // The launcher defines BF16, REDUCE, STORE, ENTROPY, BIAS and SOFTCAP as 0 or 1, and BM, BN, BK and STAGES.

@@ -126,8 +126,10 @@ def doctor() -> None:
 
 @main.command()
 @click.option("--tries", default=100, show_default=True, type=click.IntRange(1, 500))
-def calibrate(tries: int) -> None:
+@click.option("--seconds", default=0.5, show_default=True, help="Of timing in each try.")
+def calibrate(tries: int, seconds: float) -> None:
     """Measure how often a race errs on this GPU, and how well the timers agree."""
     from workbench.studies import calibration
 
-    click.echo(calibration.calibrate(tries))
+    for line in calibration.calibrate(tries, seconds):
+        click.echo(line)

@@ -1,8 +1,10 @@
-"""Peak memory of a call, above what was held before it."""
+"""Peak memory of a call, and keeping one contender's memory out of the next one's way."""
 
+import contextlib
+import gc
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -10,8 +12,26 @@ import torch
 T = TypeVar("T")
 
 
+def defragment(device: torch.device) -> None:
+    """A small tensor can pin a large cached block, and make a later contender run out of memory."""
+    if device.type == "cuda":
+        if torch.cuda.memory_reserved(device) > torch.cuda.get_device_properties(device).total_memory / 8:
+            torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def released(device: torch.device) -> Iterator[None]:
+    """Gives the card back what was taken inside, also where a reference cycle holds it."""
+    before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    yield
+    if device.type == "cuda":
+        if torch.cuda.memory_allocated(device) > before:
+            gc.collect()
+        torch.cuda.empty_cache()
+
+
 def peak_mib(call: Callable[[], T], device: torch.device) -> tuple[T, float]:
-    """Counts what torch allocates, the results included."""
+    """Counts what torch allocates above what it held before, the results included."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import math
 from collections.abc import Callable, Iterator, Mapping
 from statistics import median
@@ -10,8 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from workbench.measure import accuracy, counts, machine, rounds, timers
-from workbench.measure.memory import peak_mib
+from workbench.measure import accuracy, counts, machine, memory, rounds, timers
 from workbench.measure.statistics import speedup
 from workbench.measure.study import Case, Contender, Settings, Study, Unavailable
 from workbench.measure.trial import Overwritten, Trial
@@ -31,7 +29,10 @@ class DeviceLost(RuntimeError):
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).strip().split(chr(10))[:3])}"[:400]
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # CUDA's errors give the cause first, and compilers give it last.
+    shown = lines[:1] if "CUDA error" in str(error) else lines if len(lines) <= 3 else [lines[0], "…", *lines[-2:]]
+    return f"{type(error).__name__}: {' '.join(line[:200] for line in shown)}"
 
 
 def failure(error: BaseException) -> Row:
@@ -44,12 +45,6 @@ def failure(error: BaseException) -> Row:
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         return {"status": "oom", "reason": "out of memory"}
     return {"status": "crashed", "reason": describe(error)}
-
-
-def _release(device: torch.device) -> None:
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
 
 
 class _Race:
@@ -96,7 +91,7 @@ class _Race:
             return step.run(step.prepare()), None
         if self.device.type == "cuda":
             self.trial.deliver_late()
-        results, mib = peak_mib(functools.partial(step.run, step.prepare()), self.device)
+        results, mib = memory.peak_mib(functools.partial(step.run, step.prepare()), self.device)
         return [None if result is None else result.detach().clone() for result in results], mib
 
     def check(self, name: str, step: timers.Step, yardstick: bool) -> None:
@@ -159,8 +154,7 @@ class _Race:
             self.rows |= {name: {"status": "oom", "reason": "the inputs and the oracle do not fit"} for name in entries}
             return {}
         for name, contender in entries.items():
-            if self.device.type == "cuda":
-                torch.cuda.empty_cache()
+            memory.defragment(self.device)
             yardstick = name in self.study.yardsticks
             with self.blame(name):
                 self.check(name, self.trial.step(contender, yardstick=yardstick), yardstick)
@@ -185,10 +179,9 @@ def race(
     torch.compiler.reset()  # over a sweep, a compiled function would otherwise go dynamic and then eager
     device, running = torch.device(settings.device), _Race(study, case, settings, announce)
     running.rows |= failed
-    with torch.cuda.device(device if device.type == "cuda" else -1):
+    with torch.cuda.device(device if device.type == "cuda" else -1), memory.released(device):
         conditions, rows = running.run(contenders, own_processes), running.rows
         del running
-        _release(device)
     where = {"study": study.name, "case": case}
     cold = settings.cold and device.type == "cuda"
     method = {"timer": settings.timer, "load": settings.load} if device.type == "cuda" else {"timer": "wall clock"}

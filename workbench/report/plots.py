@@ -18,7 +18,7 @@ from PIL import Image
 from workbench.report.record import Record, Row
 from workbench.report.tables import Race, of_study
 
-OURS = ("#0b5cad", "#12a5b8", "#8fb4e3", "#27336e")
+OURS = ("#0b5cad", "#8fb4e3", "#0d8fa0", "#27336e")
 OTHERS = ("#6b6b6b", "#e07b00", "#3b9a4a", "#c03a7c", "#8a5ac2", "#b59a00", "#8c564b", "#d62728")
 MARKERS = "osD^vPXh"
 STYLE: Any = {
@@ -79,7 +79,9 @@ class Canvas:
                 handles.append(Line2D([], [], linestyle="", marker="o", markerfacecolor="white", color="#333"))
                 names.append("hollow: wrong result")
             if names:
-                self.figure.legend(handles, names, loc="outside lower center", ncols=min(len(names), 4))
+                self.figure.legend(
+                    handles, names, loc="outside lower center", ncols=len(names) if len(names) < 6 else 4
+                )
             for text in self.figure.findobj(matplotlib.text.Text):
                 text.set_parse_math(False)  # a contender's name is no formula
             for axes in self.panels:
@@ -109,7 +111,7 @@ def limit_line(axes: Axes, value: float, text: str, vertical: bool = False, belo
         axes.annotate(text, (value, 1), (-3, -2), xycoords=axes.get_xaxis_transform(), ha="right", va="top", **style)
     else:
         place = (
-            {"xy": (1, value), "xytext": (0, -9), "ha": "right", "va": "top"}
+            {"xy": (1, value), "xytext": (0, -3), "ha": "right", "va": "top"}
             if below
             else {"xy": (0, value), "xytext": (3, 3)}
         )
@@ -137,7 +139,16 @@ def time_against_memory(canvas: Canvas, axes: Axes, race: Race, title: str, floo
         logarithmic(axes, "x", (1,) if max(memory) > 30 * min(memory) else (1, 3))
         times = [row["ms"] for row in rows.values()] + ([floor[0]] if floor else [])
         logarithmic(axes, "y", (1, 1.5, 2, 3, 5, 7) if max(times) < 20 * min(times) else (1, 3))
-        axes.set(xlim=(min(memory) / 2, max(memory) * 2), ylim=(min(times) / 1.4, max(times) * 1.25))
+        axes.set(xlim=(min(memory) / 2, max(memory) * 2), ylim=(min(times) / 1.5, max(times) * 1.25))
+
+
+def name_points(canvas: Canvas, axes: Axes, race: Race, labels: dict[str, str]) -> None:
+    """Below their points in `time_against_memory`."""
+    for name, row in timed_rows(race).items():
+        if name in labels:
+            style = {"color": canvas.looks[name]["color"], "fontsize": 8.5, "fontweight": "bold", "va": "top"}
+            place = max(row["mib"], 0.01), row["ms"]
+            axes.annotate(labels[name], place, (0, -7), textcoords="offset points", ha="center", **style)
 
 
 def by_case(

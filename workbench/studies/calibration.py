@@ -1,7 +1,8 @@
-"""Measures the measuring: how often a race errs on this card, and how well the timers agree."""
+"""Measures the measuring: how well the timers agree on this card, and how often a race errs."""
 
 from collections.abc import Callable, Iterator
 from statistics import median
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,83 +17,63 @@ SIZE, DEPTH = 8192, 6400
 PADDED = DEPTH * 102 // 100  # zeros beyond DEPTH: the same result for 2% more steps
 
 
+class Finding(NamedTuple):
+    title: str
+    measured: str
+    target: str
+    met: bool
+
+
+def _three_timers(call: Callable[[], object]) -> list[float]:
+    ways: list[dict[str, Any]] = [{}, {"use_cuda_graph": True}, {"enable_cupti": True}]
+    return [median(testing.bench_gpu_time(call, **way)) for way in ways]
+
+
+def _timers() -> Iterator[Finding]:
+    """On kernels that memory bounds: their time does not follow the clock, so the timers need not take turns."""
+    large, small, cached = (torch.randn(2, size, device="cuda") for size in (360 << 20, 1 << 20, 2 << 20))
+    long = _three_timers(lambda: torch.neg(large[1], out=large[0]))
+    shown = ", ".join(f"{ms:.3f}" for ms in long)
+    yield Finding("a long kernel by events, graph and CUPTI, ms", shown, "within 3%", max(long) <= 1.03 * min(long))
+    short = [ms * 1e3 for ms in _three_timers(lambda: torch.neg(small[1], out=small[0]))]
+    shown, met = ", ".join(map(figure, short)), abs(short[1] - short[2]) <= 1
+    yield Finding("a short kernel, the same, µs", shown, "the last two within 1 µs", met)
+    times = (testing.bench_gpu_time_with_cudagraph(cached.neg_, cold_l2_cache=cold) for cold in (True, False))
+    cold, warm = (counts.gb_per_s(2 * cached.nbytes, median(ms)) for ms in times)
+    ceiling = counts.gb_per_s(large.nbytes, min(long))
+    title, target = "16 MiB in a graph, cold and warm, GB/s", f"cold below warm and {figure(ceiling)}"
+    yield Finding(title, f"{figure(cold)}, {figure(warm)}", target, cold < min(warm, ceiling))
+
+
 def _inputs(case: Case, device: torch.device) -> tuple[Tensor, ...]:
-    operands = torch.randn(2, SIZE, PADDED, device=device, dtype=torch.bfloat16)
-    operands[0, :, DEPTH:] = 0
-    return tuple(operands)
+    a, b = (torch.randn(SIZE, PADDED, device=device, dtype=torch.bfloat16) for _ in range(2))
+    a[:, DEPTH:] = 0
+    return a, b
 
 
 def _gemm(depth: int) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda a, b: a[:, :depth] @ b[:, :depth].T
 
 
-def _verdicts(tries: int) -> Iterator[list[str]]:
-    run = Run("calibration", Settings("cuda"), True, {}, ())
+def _verdicts(tries: int, seconds: float) -> Iterator[Finding]:
+    """Each try is a whole race under sustained load, where the power limit moves the clock most."""
+    run = Run("calibration", Settings("cuda", seconds=seconds), True, {}, ())
     study = Study("calibration", [{"try": i} for i in range(tries)], _inputs, _gemm(DEPTH), "baseline")
     run.race(study, {"baseline": _gemm(DEPTH), "itself": _gemm(DEPTH), "planted": _gemm(PADDED)})
-    itself, planted = (
-        [row for row in run.record["rows"] if row["contender"] == name] for name in ("itself", "planted")
-    )
-    claims, finds = (
-        sum(r["verdict"] != "no difference shown" for r in itself),
-        sum(r["verdict"] == "slower" for r in planted),
-    )
-    size = median(1 / row["speedup"] - 1 for row in planted)
-    gemm = f"a GEMM of {figure(median(row['ms'] for row in itself))} ms"
-    yield [f"{gemm} against itself: a difference claimed", f"{claims} of {tries}", "≤ 5%", _met(claims <= 0.05 * tries)]
-    yield [
-        f"the same, 2% deeper ({size:+.1%} measured): found",
-        f"{finds} of {tries}",
-        "≥ 95%",
-        _met(finds >= 0.95 * tries),
-    ]
+    same, planted = ([row for row in run.record["rows"] if row["contender"] == name] for name in ("itself", "planted"))
+    claims = sum(row["verdict"] != "no difference shown" for row in same)
+    ms, rounds = median(row["ms"] for row in same), median(len(row["samples_ms"]) for row in same)
+    title = f"a GEMM of {figure(ms)} ms against itself, {rounds:g} rounds: a difference claimed"
+    yield Finding(title, f"{claims} of {tries}", "≤ 5%", claims <= 0.05 * tries)
+    finds, size = sum(row["verdict"] == "slower" for row in planted), median(1 / row["speedup"] - 1 for row in planted)
+    yield Finding(f"2% more depth ({size:+.1%} in time): found", f"{finds} of {tries}", "≥ 95%", finds >= 0.95 * tries)
 
 
-def _met(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
-def _three_timers(call: Callable[[], object], cold: bool = True) -> list[float]:
-    timers = (
-        testing.bench_gpu_time_with_cuda_event,
-        testing.bench_gpu_time_with_cudagraph,
-        testing.bench_gpu_time_with_cupti,
-    )
-    return [median(timer(call, cold_l2_cache=cold)) for timer in timers]
-
-
-def _timers() -> Iterator[list[str]]:
-    """On copies, whose time does not follow the clock, so that the timers need not take turns."""
-    large, small, cached = (torch.randn(2, size, device="cuda") for size in (360 << 20, 1 << 20, 3 << 20))
-    times = _three_timers(lambda: large[0].copy_(large[1]))
-    yield [
-        "a long copy, ms: events, graph, CUPTI",
-        ", ".join(f"{ms:.4f}" for ms in times),
-        "within 3%",
-        _met(max(times) <= 1.03 * min(times)),
-    ]
-    times = [ms * 1e3 for ms in _three_timers(lambda: torch.neg(small[1], out=small[0]))]
-    yield [
-        "a short kernel, µs: events, graph, CUPTI",
-        ", ".join(map(figure, times)),
-        "the last two within 1 µs",
-        _met(abs(times[1] - times[2]) <= 1),
-    ]
-    cold, warm = (
-        median(testing.bench_gpu_time_with_cudagraph(lambda: cached.amax(0), cold_l2_cache=c)) for c in (True, False)
-    )
-    rates = [counts.gb_per_s(cached.nbytes, ms) for ms in (cold, warm)]
-    ceiling = counts.gb_per_s(large.nbytes, _three_timers(lambda: large[0].copy_(large[1]))[0])
-    yield [
-        f"reading {cached.nbytes >> 20} MiB in a graph, GB/s: cold, warm",
-        ", ".join(map(figure, rates)),
-        f"cold below warm, and below {figure(ceiling)}",
-        _met(rates[0] < min(rates[1], ceiling)),
-    ]
-
-
-def calibrate(tries: int) -> str:
+def calibrate(tries: int, seconds: float) -> Iterator[str]:
+    """Yields the lines of a Markdown table, each as soon as it is measured."""
     if not torch.cuda.is_available():
         raise ValueError("calibration needs a GPU, and torch finds none")
-    rows = [*_verdicts(tries), *_timers()]
-    return markdown_table([markdown(torch.cuda.get_device_name()), "measured", "target", ""], rows)
+    yield markdown_table([markdown(torch.cuda.get_device_name()), "measured", "target", ""], [])
+    for findings in _timers(), _verdicts(tries, seconds):
+        for title, measured, target, met in findings:
+            yield f"| {title} | {measured} | {target} | {'met' if met else 'MISSED'} |"

@@ -30,6 +30,7 @@ GPU_PRESET: dict[str, Any] = {
 }
 CPU_PRESET: dict[str, Any] = {"shapes": ((16, 64, 4096),), "batch": (2,), "sequence": (4, 16), "vocab": (4096,)}
 GEMM, ALL_ROWS, KEEPING = "bare GEMM", "workbench, all rows", "workbench, large workspace"
+CHUNKED_LIGER = "Liger, chunked path"
 REFERENCE_LOGITS = 1 << 28  # that the reference holds at once
 
 Inputs = Callable[[Case, torch.device], tuple[Tensor, Tensor, Tensor]]
@@ -170,6 +171,11 @@ class Plan:
     def compiled(self, function: Contender) -> dict[str, Contender]:
         """The torch.compile contender, which the preset for the CPU skips."""
         return {"torch.compile": torch.compile(function, dynamic=False)} if self.on_gpu else {}
+
+    @property
+    def liger(self) -> dict[str, Contender]:
+        """Under a name that tells if its own kernel, which needs the CUTLASS DSL, is missing."""
+        return {"Liger" if _installed("nvidia-cutlass-dsl") else CHUNKED_LIGER: liger}
 
     def from_logits(self, inputs: Callable[..., Any]) -> Study:
         largest = {case["vocab"]: case for case in sorted(self.logits, key=lambda c: c["batch"] * c["sequence"])}

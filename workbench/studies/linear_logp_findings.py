@@ -8,9 +8,10 @@ from workbench.report import plots, tables, text
 from workbench.report.record import Record, Row
 from workbench.report.tables import Race, of_study
 from workbench.report.text import Shown, figure
-from workbench.studies.linear_logp import ALL_ROWS, GEMM, KEEPING, TARGET_SHAPES, gemms, gradient_mib
+from workbench.studies.linear_logp import ALL_ROWS, CHUNKED_LIGER, GEMM, KEEPING, TARGET_SHAPES, gemms, gradient_mib
 
 FORWARD, TRAINING = "forward", "forward+backward"
+UNNAMED = "eager", "Liger", CHUNKED_LIGER, "Cut Cross-Entropy", "workbench, portable", GEMM  # in the sentence
 
 
 def _shape(case: Case) -> tuple[int, int, int]:
@@ -60,28 +61,23 @@ def headline(record: Record) -> list[dict[str, Any]]:
 
 
 def sentence(record: Record) -> Shown:
-    def cost(race: Race, name: str) -> str:
-        row = race["rows"][name]
+    """On the largest shape: ours and the user's own contenders, beside the baseline."""
+
+    def cost(row: Row) -> str:
         if row["status"] != "ok":
-            return (
-                f"{name} is {row['status']}"
-                if row["status"] in ("wrong", "unavailable")
-                else f"{name} fails ({row['status']})"
-            )
+            return f"no result ({row['status']})"
         against = f" ({row['speedup']:.2f}×, {row['verdict']})" if "speedup" in row else ""
-        return f"{name} takes {figure(row['ms'])} ms{against} and {figure(row['mib'])} MiB"
+        return f"{figure(row['ms'])} ms and {figure(row['mib'])} MiB{against}"
 
     def clause(race: Race) -> str:
-        mine = [n for n in race["rows"] if n in ("workbench", KEEPING) or n not in (*PEERS, race["baseline"], GEMM)]
-        costs = [cost(race, name).replace(f"{KEEPING} ", "with the large workspace it ") for name in mine]
-        return f"{race['study']}, {cost(race, race['baseline'])}, while {', and '.join(costs)}"
+        names = [race["baseline"], *(name for name in race["rows"] if name not in (race["baseline"], *UNNAMED))]
+        whose = [f"with {'its large workspace' if name == KEEPING else name}" for name in names]
+        first, *others = (f"{cost(race['rows'][name])} {who}" for name, who in zip(names, whose, strict=True))
+        return f"{race['study']} takes {', or '.join(others)}, against {first}"
 
     chosen = [*_largest(record, FORWARD, 1), *_largest(record, TRAINING, 1)]
     where = f"On {record['device']['name']}, at {_title(chosen[0]['case'])} in {chosen[0]['case']['dtype']}"
-    return text.paragraph(f"{where}: {'; '.join(map(clause, chosen))}.", bold=True)
-
-
-PEERS = "eager", "torch.compile", "Liger", "Cut Cross-Entropy", "workbench, portable"
+    return text.paragraph(f"{where}, {'; '.join(map(clause, chosen))}.", bold=True)
 
 
 class Target(NamedTuple):
@@ -177,6 +173,7 @@ def time_against_memory(record: Record) -> plots.Picture:
         count, gemm = gemms(race["case"]), _ok(race, GEMM)
         floor = (count * gemm["ms"], f"{count} bare GEMM{'s' * (count > 1)}") if gemm else None
         plots.time_against_memory(canvas, axes, race, f"{race['study']}\n{_title(race['case'])}", floor)
+        plots.name_points(canvas, axes, race, {"workbench": "workbench", KEEPING: "large workspace"})
     return canvas.picture(headline=True)
 
 

@@ -90,7 +90,7 @@ class NotebookRun(Run):
         device = machine.default_device()
         # Few rounds keep the file small, unless the user asks for more time.
         quick: dict[str, Any] = (
-            {} if "seconds" in given else {"seconds": 2.5 if device == "cuda" else 0.1, "max_rounds": 24}
+            {} if "seconds" in given else {"seconds": 2.5 if device == "cuda" else 0.1, "max_rounds": 20}
         )
         settings = Settings(device, **quick, **given)
         super().__init__(name, settings, parameters["isolate"] is not False, parameters, kernel_files)

@@ -17,7 +17,7 @@ def _capturing(p: Problem) -> bool:
     return p.x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _has_memory(tensor: Tensor | None) -> bool:
+def _has_memory(tensor: Any) -> bool:
     """A meta tensor, a fake one or a wrapper such as DTensor must go through the dispatcher, never to a kernel."""
     return tensor is None or not (tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__)
 

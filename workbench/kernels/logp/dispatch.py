@@ -42,7 +42,11 @@ def choose(p: Problem) -> str:
         return "triton" if _not_hopper(p) else "hopper"
     if p.backend == "hopper" and (reason := _not_hopper(p)):
         raise ValueError(f"backend 'hopper' {reason}")
-    if p.backend == "triton" and not p.x.is_cuda and not _module(".launch").INTERPRETED:
+    if (
+        p.backend == "triton"
+        and not p.x.is_cuda
+        and not importlib.import_module("workbench.kernels.launch").INTERPRETED
+    ):
         raise ValueError(f"backend 'triton' needs a GPU or TRITON_INTERPRET=1, got {p.x.device}")
     return p.backend
 

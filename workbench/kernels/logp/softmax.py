@@ -15,7 +15,9 @@ LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 LARGEST = tl.constexpr(3.4028234663852886e38)
 STATS = tl.constexpr(problem.STATS)
-TOP, LOG_SUM, PICKED, MISS, ENTROPY, SHIFT = map(tl.constexpr, range(6))  # SHIFT: see linear_forward.py
+TOP, LOG_SUM, PICKED, MISS, ENTROPY, SHIFT = map(
+    tl.constexpr, range(6)
+)  # MISS is 1 - p; SHIFT is origin - top, in bits
 
 
 @triton.jit
