@@ -104,18 +104,13 @@ def logarithmic(axes: Axes, which: str, ticks: Sequence[float] = (1,)) -> None:
     axis.set(major_locator=LogLocator(subs=ticks), major_formatter=PLAIN, minor_formatter=NullFormatter())
 
 
-def limit_line(axes: Axes, value: float, text: str, vertical: bool = False, below: bool = False) -> None:
+def limit_line(axes: Axes, value: float, text: str, vertical: bool = False) -> None:
     style: dict[str, Any] = {"textcoords": "offset points", "fontsize": 8.5, "color": "#333"}
     (axes.axvline if vertical else axes.axhline)(value, color="#333", linestyle="--", linewidth=1, zorder=1)
     if vertical:
         axes.annotate(text, (value, 1), (-3, -2), xycoords=axes.get_xaxis_transform(), ha="right", va="top", **style)
     else:
-        place = (
-            {"xy": (1, value), "xytext": (0, -3), "ha": "right", "va": "top"}
-            if below
-            else {"xy": (0, value), "xytext": (3, 3)}
-        )
-        axes.annotate(text, xycoords=axes.get_yaxis_transform(), **style | place)
+        axes.annotate(text, (0, value), (3, 3), xycoords=axes.get_yaxis_transform(), **style)
 
 
 def _left_out(race: Race) -> str:
@@ -131,7 +126,8 @@ def time_against_memory(canvas: Canvas, axes: Axes, race: Race, title: str, floo
     for row in rows.values():
         canvas.point(axes, row, max(row["mib"], 0.01), row["ms"], markersize=10)
     if floor is not None:
-        limit_line(axes, *floor, below=True)
+        limit_line(axes, floor[0], "")
+        axes.text(1, 0.02, f"dashed: {floor[1]}", transform=axes.transAxes, ha="right", fontsize=8.5, color="#333")
     axes.set(title=title, xlabel="peak memory above the inputs (MiB)", ylabel="latency (ms)")
     axes.text(0.02, 1.05, _left_out(race), transform=axes.transAxes, va="top", fontsize=8, color="#777")
     if rows:
@@ -139,16 +135,15 @@ def time_against_memory(canvas: Canvas, axes: Axes, race: Race, title: str, floo
         logarithmic(axes, "x", (1,) if max(memory) > 30 * min(memory) else (1, 3))
         times = [row["ms"] for row in rows.values()] + ([floor[0]] if floor else [])
         logarithmic(axes, "y", (1, 1.5, 2, 3, 5, 7) if max(times) < 20 * min(times) else (1, 3))
-        axes.set(xlim=(min(memory) / 2, max(memory) * 2), ylim=(min(times) / 1.5, max(times) * 1.25))
+        axes.set(xlim=(min(memory) / 3, max(memory) * 2), ylim=(min(times) / 1.7, max(times) * 1.25))
 
 
-def name_points(canvas: Canvas, axes: Axes, race: Race, labels: dict[str, str]) -> None:
-    """Below their points in `time_against_memory`."""
-    for name, row in timed_rows(race).items():
-        if name in labels:
-            style = {"color": canvas.looks[name]["color"], "fontsize": 8.5, "fontweight": "bold", "va": "top"}
-            place = max(row["mib"], 0.01), row["ms"]
-            axes.annotate(labels[name], place, (0, -7), textcoords="offset points", ha="center", **style)
+def name_point(canvas: Canvas, axes: Axes, race: Race, name: str, label: str, below: bool) -> None:
+    """Names a point of `time_against_memory`, below it or to its left."""
+    if row := timed_rows(race).get(name):
+        style = {"color": canvas.looks[name]["color"], "fontsize": 8.5, "fontweight": "bold"}
+        style |= {"xytext": (0, -7), "ha": "center", "va": "top"} if below else {"xytext": (-6, -2), "ha": "right"}
+        axes.annotate(label, (max(row["mib"], 0.01), row["ms"]), textcoords="offset points", **style)
 
 
 def by_case(

@@ -65,7 +65,7 @@ def sentence(record: Record) -> Shown:
 
     def cost(row: Row) -> str:
         if row["status"] != "ok":
-            return f"no result ({row['status']})"
+            return f"no figure that counts ({row['status']})"
         against = f" ({row['speedup']:.2f}×, {row['verdict']})" if "speedup" in row else ""
         return f"{figure(row['ms'])} ms and {figure(row['mib'])} MiB{against}"
 
@@ -173,7 +173,8 @@ def time_against_memory(record: Record) -> plots.Picture:
         count, gemm = gemms(race["case"]), _ok(race, GEMM)
         floor = (count * gemm["ms"], f"{count} bare GEMM{'s' * (count > 1)}") if gemm else None
         plots.time_against_memory(canvas, axes, race, f"{race['study']}\n{_title(race['case'])}", floor)
-        plots.name_points(canvas, axes, race, {"workbench": "workbench", KEEPING: "large workspace"})
+        plots.name_point(canvas, axes, race, "workbench", "workbench", below=count == 1)
+        plots.name_point(canvas, axes, race, KEEPING, "large workspace", below=True)
     return canvas.picture(headline=True)
 
 
