@@ -155,10 +155,12 @@ def test_contenders_take_turns_in_a_changing_order():
     def logged(name, seconds):
         return lambda x: (calls.append(name), time.sleep(seconds), softmax(x))[-1]
 
-    rows = quick({"a": logged("a", 0.002), "b": logged("b", 0.1), "c": logged("c", 0.002)})
-    rounds = [calls[i : i + 4] for i in range(len(calls) - 32, len(calls), 4)]
+    rows = quick({"a": logged("a", 0.01), "b": logged("b", 0.1), "c": logged("c", 0.01)}, seconds=0.2)
+    timed = calls[-8 - len(rows["c"]["samples_ms"]) - 2 * len(rows["a"]["samples_ms"]) :]
+    rounds = [timed[i : i + 4] for i in range(0, 32, 4)]
     assert all(sorted(each) == ["a", "a", "b", "c"] for each in rounds) and len(set(map(tuple, rounds))) > 1
-    assert len(rows["b"]["samples_ms"]) == 8 and rows["b"]["ms"] >= 100
+    assert len(rows["b"]["samples_ms"]) == 8 < len(rows["a"]["samples_ms"])  # far behind, b leaves after the fewest
+    assert rows["b"]["ms"] >= 100
     assert rows["b"]["speedup_low"] <= rows["b"]["speedup"] <= rows["b"]["speedup_high"]
 
 

@@ -41,6 +41,11 @@ def test_a_lopsided_interval_stays_on_its_side():
     assert change(new, baseline, old, baseline) == pytest.approx((1, 0.5, 1))
 
 
+def test_a_contender_that_left_early_is_judged_by_its_own_rounds():
+    baseline = {"ms": 2.0, "samples_ms": [1.0, 2.0, 2.0]}
+    assert change({"ms": 6.0}, baseline, {"ms": 3.0, "samples_ms": [3.0]}, baseline)[0] == 1
+
+
 def test_it_refuses_what_it_cannot_judge():
     with pytest.raises(RunError, match="new run is incomplete"):
         compare(record(), record(complete=False), 0.03)

@@ -110,6 +110,14 @@ class _Race:
             self.trial.guard()
         self.rows[name], self.ready[name] = row, (step, timers.pace(step, self.device))
 
+    def far_behind(self) -> list[str]:
+        """None, if only the baseline would be left to race on."""
+        if AGAIN not in self.ready:
+            return []
+        slow_ms = rounds.FAR_BEHIND * self.ready[AGAIN][1].total_ms
+        behind = [name for name, (_, pace) in self.ready.items() if pace.total_ms > slow_ms]
+        return behind if len(behind) < len(self.ready) - 2 else []
+
     def time(self) -> dict[str, list[float]]:
         if self.study.baseline in self.ready:
             self.ready[AGAIN] = self.ready[self.study.baseline]
@@ -119,7 +127,7 @@ class _Race:
                 with self.blame(entry):
                     self.turns[entry] = rounds.turn(*self.ready[entry], slowest_ms, self.settings)
         samples: dict[str, list[float]] = {entry: [] for entry in self.turns}
-        for entry, counted in rounds.order(self.turns, self.settings):
+        for entry, counted in rounds.order(self.turns, self.settings, self.far_behind()):
             with self.blame(entry):
                 samples[entry] += [self.turns[entry]()] * counted
         return {entry: samples[entry] for entry in self.turns}

@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from statistics import median
 
 import torch
@@ -14,9 +14,11 @@ from workbench.measure.study import Settings
 from workbench.measure.timers import Pace, Step
 
 # The power limit answers over tens of ms, so a short call would ride on the clocks that its neighbour left. Turns
-# are therefore as long as the slowest call, within these bounds.
+# are therefore as long as the slowest call, within these bounds. Longer ones lost: the limit also swings the clock
+# over about a second, which only many rounds average out.
 SHORTEST_TURN_MS, LONGEST_TURN_MS = 1.0, 25.0
 HEAT_SECONDS = 0.3
+FAR_BEHIND = 1.3  # times the baseline's time
 
 
 def turn(step: Step, pace: Pace, slowest_ms: float, settings: Settings) -> Callable[[], float]:
@@ -46,18 +48,25 @@ def turn(step: Step, pace: Pace, slowest_ms: float, settings: Settings) -> Calla
     return take
 
 
-def order(names: Mapping[str, object], settings: Settings) -> Iterator[tuple[str, bool]]:
-    """Yields whose turn it is, and whether it counts. A name that leaves the mapping gets no more turns."""
+def order(names: Mapping[str, object], settings: Settings, behind: Collection[str] = ()) -> Iterator[tuple[str, bool]]:
+    """Yields whose turn it is, and whether it counts. A name that leaves the mapping gets no more turns.
+
+    Those far `behind` take only the fewest rounds. The time then goes to the others, whose differences are small.
+    """
     shuffler = random.Random()  # unseeded, or every run would repeat the same neighbours
 
-    def one_round() -> Iterator[str]:
-        return (name for name in shuffler.sample(list(names), len(names)) if name in names)
+    def one_round(without: Collection[str]) -> Iterator[str]:
+        return (name for name in shuffler.sample(list(names), len(names)) if name in names and name not in without)
 
     heats = settings.load == "sustained" and torch.device(settings.device).type == "cuda"
     deadline = time.perf_counter() + (HEAT_SECONDS if heats else 0)
     while names and time.perf_counter() < deadline:
-        yield from ((name, False) for name in one_round() if time.perf_counter() < deadline)
-    deadline, rounds = time.perf_counter() + settings.seconds, 0
-    while names and (rounds < MIN_ROUNDS or (rounds < settings.max_rounds and time.perf_counter() < deadline)):
-        yield from ((name, True) for name in one_round())
-        rounds += 1
+        yield from ((name, False) for name in one_round(behind) if time.perf_counter() < deadline)
+    deadline = time.perf_counter() + settings.seconds
+    for _ in range(MIN_ROUNDS):
+        yield from ((name, True) for name in one_round(()))
+    if behind:
+        deadline = time.perf_counter() + settings.seconds
+    for _ in range(MIN_ROUNDS, settings.max_rounds):
+        if time.perf_counter() < deadline:
+            yield from ((name, True) for name in one_round(behind))

@@ -22,6 +22,6 @@ class Speedup(NamedTuple):
 
 def speedup(baseline_ms: Sequence[float], ms: Sequence[float]) -> Speedup:
     """The median of the rounds' ratios. Its interval is the sign test's, which assumes no shape of the noise."""
-    ratios = np.divide(baseline_ms, ms)
+    ratios = [base / own for base, own in zip(baseline_ms, ms, strict=False)]  # the rounds that both took
     low, high = stats.quantile_test(ratios).confidence_interval(CONFIDENCE)
     return Speedup(float(np.median(ratios)), float(low), float(high))

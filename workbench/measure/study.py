@@ -49,7 +49,7 @@ class Settings:
     timer: str = "events"  # a key of timers.TIMERS
     cold: bool = True  # whether each call finds L2 flushed
     load: str = "sustained"  # or "burst": the card rests before each call
-    seconds: float = 0.5  # of timing a case, if that holds the fewest rounds
+    seconds: float = 0.5  # of timing a case; see rounds.order
     max_rounds: int = 200
     timeout: float = 300.0  # seconds for one step of one contender, compiling included
     seed: int = 0

@@ -6,6 +6,7 @@ Machines drift, so a contender is judged by its time over the baseline's in the 
 
 import math
 from collections import defaultdict
+from statistics import median
 from typing import NamedTuple
 
 from workbench.report import tables, text
@@ -39,9 +40,15 @@ def _reach(row: Row) -> tuple[float, float]:
     return math.log(row["speedup_high"] / row["speedup"]), math.log(row["speedup"] / row["speedup_low"])
 
 
+def _ratio(row: Row, baseline: Row) -> float:
+    """Over the rounds that both took: a contender that is far behind leaves early."""
+    own, base = row.get("samples_ms"), baseline.get("samples_ms")
+    return float(row["ms"] / (median(base[: len(own)]) if own and base and len(own) < len(base) else baseline["ms"]))
+
+
 def change(old: Row, old_baseline: Row, new: Row, new_baseline: Row) -> tuple[float, float, float]:
     """The new ratio over the old, and its interval. The runs are independent, so their reaches add in quadrature."""
-    value = (new["ms"] / new_baseline["ms"]) / (old["ms"] / old_baseline["ms"])
+    value = _ratio(new, new_baseline) / _ratio(old, old_baseline)
     (old_below, old_above), (new_below, new_above) = _reach(old), _reach(new)
     return value, value / math.exp(math.hypot(new_below, old_above)), value * math.exp(math.hypot(new_above, old_below))
 

@@ -35,9 +35,16 @@ def _timers() -> Iterator[Finding]:
     long = _three_timers(lambda: torch.neg(large[1], out=large[0]))
     shown = ", ".join(f"{ms:.3f}" for ms in long)
     yield Finding("a long kernel by events, graph and CUPTI, ms", shown, "within 3%", max(long) <= 1.03 * min(long))
-    short = [ms * 1e3 for ms in _three_timers(lambda: torch.neg(small[1], out=small[0]))]
-    shown, met = ", ".join(map(figure, short)), abs(short[1] - short[2]) <= 1
-    yield Finding("a short kernel, the same, µs", shown, "the last two within 1 µs", met)
+    # The second is the hard case: of the two timers, only the graph's pays for writing the results back to memory.
+    short = {
+        "a 5 µs kernel": lambda: torch.cuda._sleep(8000),
+        "one that writes 4 MiB": lambda: torch.neg(small[1], out=small[0]),
+    }
+    for name, call in short.items():
+        _, graph, cupti = (ms * 1e3 for ms in _three_timers(call))
+        yield Finding(
+            f"{name} by graph and CUPTI, µs", f"{graph:.2f}, {cupti:.2f}", "within 1 µs", abs(graph - cupti) <= 1
+        )
     times = (testing.bench_gpu_time_with_cudagraph(cached.neg_, cold_l2_cache=cold) for cold in (True, False))
     cold, warm = (counts.gb_per_s(2 * cached.nbytes, median(ms)) for ms in times)
     ceiling = counts.gb_per_s(large.nbytes, min(long))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from workbench.measure.statistics import speedup
 from workbench.measure.study import Case
 from workbench.report import plots, tables, text
 from workbench.report.record import Record, Row
@@ -32,7 +33,12 @@ def _largest(record: Record, study: str, count: int) -> list[Race]:
 
 
 def _relative_to(yardstick: str) -> tables.Column:
-    return lambda row, race: row["ms"] / other["ms"] if (other := _ok(race, yardstick)) else None
+    def ratio(row: Row, race: Race) -> float | None:
+        """Round by round, as a speed-up is."""
+        other = _ok(race, yardstick)
+        return speedup(row["samples_ms"], other["samples_ms"]).value if other else None
+
+    return ratio
 
 
 def _million_tokens_a_second(row: Row, race: Race) -> float:

@@ -56,7 +56,7 @@ def forward_slab(p: Problem, row_bytes: int) -> int:
 
 def backward_block(p: Problem, rows: int, columns: int, kept_bytes: int) -> tuple[int, int]:
     """Rows and columns of a block. All rows where possible, so that a slice of the weight gradient is written once."""
-    budget = max(min(p.workspace - kept_bytes, DEFAULT), 0)
+    budget = max(min(p.workspace - kept_bytes, DEFAULT), 0) * 31 // 32  # the rest is for vectors, and for rounding
     cells = budget // p.x.dtype.itemsize
     if cells // rows >= min(columns, NARROW):
         return rows, _even_parts(columns, cells // rows, COLUMNS)
