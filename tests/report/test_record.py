@@ -32,7 +32,7 @@ def test_a_resaved_and_renamed_run_reads_the_same(tmp_path, resave):
     (copy := tmp_path / "run (1).txt").write_bytes(resave(original.read_bytes()))
     assert read(copy) == read(original) == record()
     assert races(read(copy)).keys() == races(record()).keys()
-    assert export.csv(read(copy)) == export.csv(record())
+    assert export.csv(read(copy)) == export.csv(read(original))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.report.records import record
 from workbench.report import export, plots, tables
 from workbench.report.privacy import scrub
-from workbench.report.text import figure, markdown, markdown_table
+from workbench.report.text import figure, interval, markdown, markdown_table
 
 AWKWARD = "=1+1 | <script>x</script> *a* _b_ $\\nope{$ [c](d)"
 
@@ -45,6 +45,10 @@ def test_a_contender_keeps_its_colour_as_the_record_grows():
 @pytest.mark.parametrize(("value", "shown"), [(12345.6, "12,346"), (99.96, "100"), (1.0, "1.00"), (2.5e-5, "2.5e-05")])
 def test_figures(value, shown):
     assert figure(value) == shown
+
+
+def test_a_tiny_speedup_keeps_two_digits():
+    assert interval(0.000304, 0.00028, 0.00033) == "0.00030× [0.00028, 0.00033]"
 
 
 def test_scrub(monkeypatch):

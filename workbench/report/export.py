@@ -11,9 +11,7 @@ from workbench.report.record import Record
 def _cell(value: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running text as a formula."""
     if isinstance(value, list):
-        return json.dumps([_cell(each) for each in value])
-    if isinstance(value, float) and value.is_integer():  # as JupyterLab would save it
-        return int(value)
+        return json.dumps(value)
     return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
 
 

@@ -17,6 +17,7 @@ from PIL import Image
 
 from workbench.report.record import Record, Row
 from workbench.report.tables import Race, of_study
+from workbench.report.text import figure
 
 OURS = ("#0b5cad", "#8fb4e3", "#0d8fa0", "#27336e")
 OTHERS = ("#6b6b6b", "#e07b00", "#3b9a4a", "#c03a7c", "#8a5ac2", "#b59a00", "#8c564b", "#d62728")
@@ -135,7 +136,7 @@ def time_against_memory(canvas: Canvas, axes: Axes, race: Race, title: str, floo
         logarithmic(axes, "x", (1,) if max(memory) > 30 * min(memory) else (1, 3))
         times = [row["ms"] for row in rows.values()] + ([floor[0]] if floor else [])
         logarithmic(axes, "y", (1, 1.5, 2, 3, 5, 7) if max(times) < 20 * min(times) else (1, 3))
-        axes.set(xlim=(min(memory) / 3, max(memory) * 2), ylim=(min(times) / 1.7, max(times) * 1.25))
+        axes.set(xlim=(min(memory) / 4, max(memory) * 2), ylim=(min(times) / 1.7, max(times) * 1.25))
 
 
 def name_point(canvas: Canvas, axes: Axes, race: Race, name: str, label: str, below: bool) -> None:
@@ -156,9 +157,11 @@ def by_case(
             y = place + (i - (len(rows) - 1) / 2) * 0.8 / len(rows)
             if row["status"] == "ok":
                 canvas.drawn.add(name)
-                axes.barh(y, value(row), 0.74 / len(rows), color=canvas.looks[name]["color"])
+                bar = axes.barh(y, value(row), 0.74 / len(rows), color=canvas.looks[name]["color"])
+                axes.bar_label(bar, [figure(value(row))], padding=2, fontsize=7.5, color="#333")
             else:
                 axes.text(0, y, f" {name}: {row['status']}", va="center", fontsize=8, color="#777")
+    axes.margins(x=0.12)
     axes.set_yticks(range(len(races)), labels)
     axes.set_ylim(len(races) - 0.5, -0.9)
     axes.xaxis.set_major_formatter(PLAIN)
@@ -221,7 +224,7 @@ def latency(record: Record) -> Picture:
         by_case(canvas, axes, [race], [""], lambda row: row["ms"])
         rates = [(row, rate) for row in race["rows"].values() for rate in ("tflops", "gb_per_s") if rate in row]
         if floors := [row["ms"] * row[rate] / ceilings[rate] for row, rate in rates if rate in ceilings]:
-            limit_line(axes, max(floors), "at the ceiling", vertical=True)
+            limit_line(axes, max(floors), "ceiling", vertical=True)
         axes.set(title=textwrap.fill(race["label"], 110 // columns), xlabel="latency (ms)", yticks=[])
     for axes in canvas.panels[len(shown) :]:
         axes.set_visible(False)

@@ -119,13 +119,18 @@ def _from_notebook(notebook: dict[str, Any], path: Path) -> Record:
     return record | {"complete": record["complete"] and not stopped}
 
 
+def _number(text: str) -> float:
+    """JupyterLab saves 1.0 as 1, and both must read the same."""
+    return int(number) if (number := float(text)).is_integer() else number
+
+
 def read(path: str | Path) -> Record:
     """By its content, not its name."""
     path = Path(path)
     try:
         if path.stat().st_size > MAX_BYTES:
             raise RunError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a run")
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), parse_float=_number)
     except OSError as error:
         raise RunError(f"{path} cannot be read: {error.strerror}") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:

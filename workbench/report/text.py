@@ -1,6 +1,7 @@
 """Figures and tables as text. What users wrote is escaped here, so that it stays text."""
 
 import html
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ def figure(value: float | None) -> str:
 
 
 def interval(value: float, low: float, high: float) -> str:
-    digits = 2 if value >= 10 or high - low > 0.03 else 3
+    digits = max(2 if value >= 10 or high - low > 0.03 else 3, 1 - math.floor(math.log10(value)))
     return f"{value:.{digits}f}× [{low:.{digits}f}, {high:.{digits}f}]"
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import itertools
 import math
 import pkgutil
 import re
@@ -119,8 +120,8 @@ def read(namespace: Mapping[str, Any], readers: Mapping[str, Reader]) -> dict[st
     """Takes the values from a notebook's globals. None, or an empty string, leaves a parameter unset."""
     readers = {**readers, **SHARED}
     # papermill only warns of a misspelt name, and assigns it in a cell of its own, which IPython remembers.
-    declared, injected = ["", "", *list(namespace.get("In", []))[:-1]][-2:]
-    if injected.startswith("# Parameters\n"):
+    cells = itertools.pairwise(["", *namespace.get("In", [])])
+    for declared, injected in [pair for pair in cells if pair[1].startswith("# Parameters\n")][-1:]:
         refuse_unknown(_assigned(injected), list(dict.fromkeys([*readers, *_assigned(declared)])))
     values = {}
     for name, reader in readers.items():

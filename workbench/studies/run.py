@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -101,9 +102,9 @@ class NotebookRun(Run):
     def status(self) -> Shown:
         rows, device = self.record["rows"], self.record["device"]
         if self.record["complete"]:
-            failed = [row["status"] for row in rows if row["status"] != "ok"]
-            counts = "".join(f", {failed.count(status)} {status}" for status in dict.fromkeys(failed))
-            line = paragraph(f"A complete run on {device['name']}: {len(rows) - len(failed)} rows ok{counts}.")
+            failed = Counter(f"{row['status']} ({row['contender']})" for row in rows if row["status"] != "ok")
+            counts = "".join(f", {count} {what}" for what, count in failed.items())
+            line = paragraph(f"A complete run on {device['name']}: {len(rows) - failed.total()} rows ok{counts}.")
         else:
             line = paragraph(f"This run has not finished, and is no evidence. It has {len(rows)} rows.", bold=True)
         if device["type"] == "cpu":
