@@ -46,6 +46,7 @@ def test_a_resaved_and_renamed_run_reads_the_same(tmp_path, resave):
         (lambda text: text.replace('"format": 1', '"format": 2'), "newer format 2"),
         (lambda text: text.replace('"rows"', '"lines"'), "damaged record"),
         (lambda text: text.replace('"ms": 1.0', '"ms": null'), "no time"),
+        (lambda text: text.replace('"ms": 1.0', '"ms": Infinity'), "no time"),
         (lambda text: '{"cells": [1]}', "damaged notebook"),
         (lambda text: "[]", "neither"),
     ],

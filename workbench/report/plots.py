@@ -21,6 +21,7 @@ from workbench.report.text import figure
 
 OURS = ("#0b5cad", "#8fb4e3", "#0d8fa0", "#27336e")
 OTHERS = ("#6b6b6b", "#e07b00", "#3b9a4a", "#c03a7c", "#8a5ac2", "#b59a00", "#8c564b", "#d62728")
+BLANK = {"facecolor": "white", "edgecolor": "none", "pad": 0}  # behind a label that a line may cross
 MARKERS = "osD^vPXh"
 STYLE: Any = {
     "font.size": 9.5,
@@ -158,7 +159,7 @@ def by_case(
             if row["status"] == "ok":
                 canvas.drawn.add(name)
                 bar = axes.barh(y, value(row), 0.74 / len(rows), color=canvas.looks[name]["color"])
-                axes.bar_label(bar, [figure(value(row))], padding=2, fontsize=7.5, color="#333")
+                axes.bar_label(bar, [figure(value(row))], padding=2, fontsize=7.5, color="#333", bbox=BLANK)
             else:
                 axes.text(0, y, f" {name}: {row['status']}", va="center", fontsize=8, color="#777")
     axes.margins(x=0.12)

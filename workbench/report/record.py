@@ -82,7 +82,7 @@ def _checked(record: Any, path: Path) -> Record:
             f"{path} has a damaged record: it needs {', '.join(FIELDS)}, and {', '.join(ROW_FIELDS)} in each row"
         )
     if any(
-        row["status"] == "ok" and not (isinstance(row.get("ms"), int | float) and row["ms"] > 0)
+        row["status"] == "ok" and not (isinstance(row.get("ms"), int | float) and 0 < row["ms"] < math.inf)
         for row in record["rows"]
     ):
         raise RunError(f"{path} has a damaged record: a row is ok but has no time")

@@ -74,7 +74,7 @@ def ours(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 def _need_gpu(tensor: Tensor) -> None:
     if not tensor.is_cuda:
-        raise Unavailable("it needs a GPU: run the notebook on a machine that has one")
+        raise Unavailable("it needs a GPU: use a machine that has one")
 
 
 def _need(distribution: str, tensor: Tensor) -> None:
