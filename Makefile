@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Extras to install beside dev, such as EXTRAS=liger,cce
 EXTRAS ?=
+COMMA := ,
 INSTALLED := .venv/installed-$(EXTRAS)
 
 .PHONY: report test lint install
@@ -30,8 +31,7 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/uv pip install --python $(BIN)/python --torch-backend auto torch || { \
 		echo "PyTorch's index is out of reach: installing the default torch, for CUDA and the CPU but not ROCm."; \
 		$(BIN)/pip install -q torch; }
-	$(BIN)/python -c 'import torch; print("triton" if torch.version.hip else "")' > .venv/excluded.txt
-	$(BIN)/uv pip install --python $(BIN)/python --excludes .venv/excluded.txt -e '.[dev$(if $(EXTRAS),$(COMMA)$(EXTRAS))]'
+	echo triton > .venv/excluded.txt
+	$(BIN)/uv pip install --python $(BIN)/python -e '.[dev$(if $(EXTRAS),$(COMMA)$(EXTRAS))]' \
+		$$($(BIN)/python -W ignore -c 'import torch; print("--excludes .venv/excluded.txt" * bool(torch.version.hip))')
 	touch $@
-
-COMMA := ,

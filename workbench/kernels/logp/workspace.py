@@ -6,6 +6,7 @@ A budget that holds all of them needs no block at all.
 """
 
 import math
+from typing import cast
 
 import torch
 
@@ -38,8 +39,8 @@ def kept_elements(p: Problem) -> int | None:
     # The entropy's gradient is no row factor times the exponentials, so it needs a block even when all are kept.
     need = logits + torch.sym_min(logits, block) if p.entropy else logits
     fits = torch.sym_min(1, budget // torch.sym_max(need, 1))
-    size: int = fits * p.rows * round_up(p.vocab, LINE) + (1 - fits) * torch.sym_max(budget - block, 0)
-    return size + LINE  # never 0 or 1, which torch.compile treats as shapes of their own
+    size = fits * p.rows * round_up(p.vocab, LINE) + (1 - fits) * torch.sym_max(budget - block, 0)
+    return cast(int, size + LINE)  # never 0 or 1, which torch.compile treats as shapes of their own
 
 
 def kept_matrix(p: Problem, kept: torch.Tensor) -> torch.Tensor:
