@@ -1,6 +1,6 @@
 """Runs races in a worker process, so that a contender that crashes or hangs costs one row.
 
-One worker serves a whole session. It starts again only after a crash, an interrupt, or an edit to a file that it
+One worker serves every race. It starts again only after a crash, an interrupt, or an edit to a file that it
 has loaded: it must never measure code that is no longer there.
 """
 
