@@ -16,13 +16,12 @@ def _ms(step: Step, settings: Settings) -> float:
     return median(ms for ms, counted in times if counted)
 
 
-def measure(settings: Settings) -> dict[str, float | str]:
+def measure(device: torch.device) -> dict[str, float | str]:
     """On random data, since zeros draw less power and so run faster. A copy counts its read and its write.
 
     The ceiling is the burst rate: under sustained load, a mix of kernels can draw less power than a GEMM, and beat it.
     """
-    device = torch.device(settings.device)
-    burst, sustained = (Settings(settings.device, load=load, seconds=0.2) for load in ("burst", "sustained"))
+    burst, sustained = (Settings(str(device), load=load, seconds=0.2) for load in ("burst", "sustained"))
     size, dtype, count = (8192, torch.bfloat16, 1 << 28) if device.type == "cuda" else (768, torch.float32, 1 << 24)
     a, b, c = torch.randn((3, size, size), dtype=dtype, device=device)
     source, copy = torch.randn((2, count), dtype=dtype, device=device)

@@ -94,8 +94,9 @@ class _Race:
         results, mib = memory.peak_mib(functools.partial(step.run, step.prepare()), self.device)
         return [None if result is None else result.detach().clone() for result in results], mib
 
-    def check(self, name: str, step: timers.Step, yardstick: bool) -> None:
+    def check(self, name: str, step: timers.Step) -> None:
         """Calls twice: the first call compiles, and a fault in state that is kept shows on the second."""
+        yardstick = name in self.study.yardsticks
         row: Row = {"status": "ok", "yardstick": True} if yardstick else {"status": "ok"}
         for again in False, True:
             results, row["mib"] = self.call(step, again)
@@ -163,9 +164,8 @@ class _Race:
             return {}
         for name, contender in entries.items():
             memory.defragment(self.device)
-            yardstick = name in self.study.yardsticks
             with self.blame(name):
-                self.check(name, self.trial.step(contender, yardstick=yardstick), yardstick)
+                self.check(name, self.trial.step(contender))
         with machine.watch(self.device, own_processes) as seen:
             samples = self.time()
         self.announce(None)

@@ -24,10 +24,10 @@ FAR_BEHIND = 1.3  # times the baseline's time
 def turn(step: Step, pace: Pace, slowest_ms: float, settings: Settings) -> Callable[[], float]:
     """Returns a function that takes one turn."""
     if torch.device(settings.device).type != "cuda":
-        sample, calls = timers.wall_clock(step, False), math.ceil(SHORTEST_TURN_MS / pace.total_ms)
+        sample, calls = timers.wall_clock(step), math.ceil(SHORTEST_TURN_MS / pace.total_ms)
         return lambda: median(sample(calls))
     burst = settings.load == "burst"
-    head_start = min(1.5 * pace.host_ms + 0.02, 10) if burst else pace.head_start_ms()
+    head_start = pace.head_start_ms(idle=burst)
     if settings.timer == "graph":  # its ten calls hide an event's cost; a long call needs no such help
         sample = timers.graph(step, settings.cold, calls=10 if pace.total_ms < 1 else 1)
     else:

@@ -139,7 +139,7 @@ def spans_between_markers(activities: list[tuple[int, int, str]], n: int) -> lis
     return [(max(end for _, end, _ in call) - call[0][0]) / 1e6 for call in calls]
 
 
-def wall_clock(step: Step, cold: Cold, head_start_ms: float = 0) -> Sampler:
+def wall_clock(step: Step) -> Sampler:
     """For the CPU, whose caches are left warm."""
 
     def once() -> float:
@@ -164,9 +164,10 @@ class Pace(NamedTuple):
     host_ms: float  # until the call returns
     total_ms: float  # until its work is done
 
-    def head_start_ms(self) -> float:
-        """The host needs one only where it would not run ahead of the device by itself."""
-        return 1.5 * self.host_ms + 0.02 if self.total_ms < 3 * self.host_ms + 0.1 and self.host_ms < 5 else 0
+    def head_start_ms(self, idle: bool = False) -> float:
+        """The host needs one on an idle device, and where it would not run ahead of a busy one by itself."""
+        needed = idle or (self.total_ms < 3 * self.host_ms + 0.1 and self.host_ms < 5)
+        return min(1.5 * self.host_ms + 0.02, 10) if needed else 0
 
 
 def pace(step: Step, device: torch.device, calls: int | None = None) -> Pace:

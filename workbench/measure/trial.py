@@ -90,10 +90,12 @@ class Trial:
             self.upstream[key] = normal.mul_(32).round_().div_(32).to(output.dtype)
         return self.upstream[key]
 
-    def step(self, contender: Contender, inputs: tuple[Any, ...] | None = None, yardstick: bool = False) -> Step:
+    def step(self, contender: Contender, inputs: tuple[Any, ...] | None = None) -> Step:
         """Its `run` returns the results, the written inputs, and then the gradients."""
         arguments = self.inputs if inputs is None else inputs
-        leaves, written = [t for t in tensors(arguments) if t.requires_grad], [arguments[i] for i in self.study.writes]
+        leaves = [t for t in tensors(arguments) if t.requires_grad]
+        written = tensors([arguments[i] for i in self.study.writes])
+        addresses = {t.data_ptr() for t in written}
 
         def forward(_: Any = None) -> Any:
             with torch.set_grad_enabled(self.kind != "forward"):
@@ -101,8 +103,7 @@ class Trial:
 
         def results(output: Any) -> list[Tensor]:
             # An op that writes an argument may or may not return it too.
-            mine = {t.data_ptr() for t in tensors(written)}
-            return [t for t in _results(output) if not (mine and t.data_ptr() in mine)] + tensors(written)
+            return [t for t in _results(output) if not (addresses and t.data_ptr() in addresses)] + written
 
         def backward(output: Any) -> list[Tensor | None]:
             outputs = results(output)
@@ -113,7 +114,7 @@ class Trial:
             return [*outputs, *gradients]
 
         prepare: Callable[[], Any] = (lambda: self.restore(everything=False)) if written else lambda: None
-        if self.kind == "forward" or (yardstick and self.kind == "backward"):
+        if self.kind == "forward":
             return Step(lambda _: results(forward()), prepare)
         if self.kind == "backward":
             return Step(backward, lambda: forward(prepare()))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from workbench.report import tables, text
 from workbench.report.record import Record, Row, RunError, races
-from workbench.report.tables import Race
+from workbench.report.tables import Race, ok_row
 from workbench.report.text import figure, markdown, markdown_table
 
 BROKEN = ("wrong", "crashed", "timeout", "oom")
@@ -59,11 +59,6 @@ def _state(row: Row | None) -> str:
     return markdown(f"{row['status']}: {row['reason']}" if row.get("reason") else row["status"])
 
 
-def _baseline(race: Race) -> Row | None:
-    row: Row | None = race["rows"].get(race.get("baseline"))
-    return row if row is not None and row["status"] == "ok" else None
-
-
 def _judge(name: str, before: Race, after: Race, threshold: float) -> tuple[str, list[str]] | None:
     """The section that a contender belongs in, and its cells. None if it has nothing to say."""
     old, new = before["rows"].get(name), after["rows"].get(name)
@@ -72,7 +67,8 @@ def _judge(name: str, before: Race, after: Race, threshold: float) -> tuple[str,
         if new and new["status"] in BROKEN and (old["status"] == "ok" if old else new["status"] != "oom"):
             return "Wrong or broken", states
         return None if old and new and old["status"] == new["status"] else ("Not compared", states)
-    times, old_baseline, new_baseline = [figure(old["ms"]), figure(new["ms"])], _baseline(before), _baseline(after)
+    times = [figure(old["ms"]), figure(new["ms"])]
+    old_baseline, new_baseline = (ok_row(race, race.get("baseline")) for race in (before, after))
     if old_baseline is None or new_baseline is None or before["baseline"] != after["baseline"]:
         return "Not compared", [f"{ms} ms, with no shared baseline" for ms in times]
     if name == after["baseline"]:

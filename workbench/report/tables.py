@@ -14,6 +14,11 @@ def of_study(record: Record, *studies: str) -> list[Race]:
     return [race for race in races(record).values() if not studies or race["study"] in studies]
 
 
+def ok_row(race: Race, name: str | None) -> Row | None:
+    row: Row | None = race["rows"].get(name)
+    return row if row is not None and row["status"] == "ok" else None
+
+
 def _heading(race: Race) -> str:
     noise = f" (noise ±{race['noise']:.1%})" if "noise" in race else ""
     return f"{race['label']}{noise}"

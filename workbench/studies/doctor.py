@@ -1,6 +1,5 @@
 """Which back ends and peers work here. Each is run on a small case and checked, in the worker."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -36,16 +35,6 @@ CHECKS: dict[str, Contender] = {
 }
 
 
-def _advice() -> Iterator[Shown]:
-    if not torch.cuda.is_available():
-        built = (
-            "a GPU, but finds none: check the driver" if torch.version.cuda or torch.version.hip else "the CPU alone"
-        )
-        yield paragraph(
-            f"This torch is built for {built}. On a machine with a GPU, `make install` picks one that fits."
-        )
-
-
 def examine() -> tuple[Shown, bool]:
     """Also says whether every back end that should work here does."""
     run = Run("doctor", Settings(machine.default_device(), seconds=0.01), True, {}, linear_logp.KERNEL_FILES)
@@ -58,5 +47,11 @@ def examine() -> tuple[Shown, bool]:
         version = provenance.installed(peer)
         lines.append([peer, f"{version} is installed" if version else f"not installed: {provenance.remedy(peer)}"])
     facts = tables.environment(run.record)
-    shown = sum(_advice(), table(["device", facts["device"]], [["software", facts["software"]], *lines]))
+    shown = table(["device", facts["device"]], [["software", facts["software"]], *lines])
+    if not torch.cuda.is_available():
+        for_gpu = torch.version.cuda or torch.version.hip
+        built = "a GPU, but finds none: check the driver" if for_gpu else "the CPU alone"
+        shown += paragraph(
+            f"This torch is built for {built}. On a machine with a GPU, `make install` picks one that fits."
+        )
     return shown, all(row["status"] in ("ok", "unavailable") for row in rows if row["contender"].startswith("back end"))

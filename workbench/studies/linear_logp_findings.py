@@ -7,7 +7,7 @@ from workbench.measure.statistics import speedup
 from workbench.measure.study import Case
 from workbench.report import plots, tables, text
 from workbench.report.record import Record, Row
-from workbench.report.tables import Race, of_study
+from workbench.report.tables import Race, of_study, ok_row
 from workbench.report.text import Shown, figure
 from workbench.studies.linear_logp import ALL_ROWS, CHUNKED_LIGER, GEMM, KEEPING, TARGET_SHAPES, gemms, gradient_mib
 
@@ -23,11 +23,6 @@ def _title(case: Case) -> str:
     return "{:,} tokens × {:,} × {:,}".format(*_shape(case))
 
 
-def _ok(race: Race, name: str) -> Row | None:
-    row: Row | None = race["rows"].get(name)
-    return row if row is not None and row["status"] == "ok" else None
-
-
 def _largest(record: Record, study: str, count: int) -> list[Race]:
     return sorted(of_study(record, study), key=lambda race: race["case"]["tokens"] * race["case"]["vocab"])[-count:]
 
@@ -35,7 +30,7 @@ def _largest(record: Record, study: str, count: int) -> list[Race]:
 def _relative_to(yardstick: str) -> tables.Column:
     def ratio(row: Row, race: Race) -> float | None:
         """Round by round, as a speed-up is."""
-        other = _ok(race, yardstick)
+        other = ok_row(race, yardstick)
         return speedup(row["samples_ms"], other["samples_ms"]).value if other else None
 
     return ratio
@@ -97,7 +92,7 @@ class Target(NamedTuple):
 
 def _gradient_error(row: Row, race: Race) -> float | None:
     """The worst ratio to eager's: either gradient, largest or rms error."""
-    if (eager := _ok(race, "eager")) is None:
+    if (eager := ok_row(race, "eager")) is None:
         return None
     outputs = "gradient of hidden", "gradient of weight"
     return float(max(row["errors"][o][kind] / eager["errors"][o][kind] for o in outputs for kind in ("largest", "rms")))
@@ -137,7 +132,7 @@ def _verdict(values: list[float | None], met: Callable[[float], bool]) -> str:
 def _head_targets(record: Record) -> Iterator[list[str]]:
     for target in TARGETS:
         measured = {
-            _shape(race["case"]): target.measure(row, race) if (row := _ok(race, target.contender)) else None
+            _shape(race["case"]): target.measure(row, race) if (row := ok_row(race, target.contender)) else None
             for race in of_study(record, target.study)
             if _shape(race["case"]) in TARGET_SHAPES
             and race["case"]["dtype"] == "bfloat16"
@@ -151,7 +146,7 @@ def _head_targets(record: Record) -> Iterator[list[str]]:
 
 def _logits_targets(record: Record) -> Iterator[list[str]]:
     for race in of_study(record, "from logits"):
-        case, row = race["case"], _ok(race, "workbench")
+        case, row = race["case"], ok_row(race, "workbench")
         if (case["batch"] * case["sequence"], case["vocab"], case["dtype"]) == (16_384, 128_256, "float16"):
             share = row["gb_per_s"] / record["ceilings"]["gb_per_s"] if row else None
             title = f"{case['pass']}, share of the copy bandwidth"
@@ -176,7 +171,7 @@ def time_against_memory(record: Record) -> plots.Picture:
     chosen = [*_largest(record, FORWARD, 3), *_largest(record, TRAINING, 3)]
     canvas = plots.Canvas(record, "linear_logp: lower and further left is better", 2, len(chosen) // 2, height=2.9)
     for axes, race in zip(canvas.panels, chosen, strict=True):
-        count, gemm = gemms(race["case"]), _ok(race, GEMM)
+        count, gemm = gemms(race["case"]), ok_row(race, GEMM)
         floor = (count * gemm["ms"], f"{count} bare GEMM{'s' * (count > 1)}") if gemm else None
         plots.time_against_memory(canvas, axes, race, f"{race['study']}\n{_title(race['case'])}", floor)
         plots.name_point(canvas, axes, race, "workbench", "workbench", below=count == 1)

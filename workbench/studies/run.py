@@ -43,8 +43,9 @@ class Run:
         self, name: str, settings: Settings, isolate: bool, parameters: dict[str, Any], kernel_files: Sequence[str]
     ) -> None:
         self.settings, self.isolate, self.unfinished = settings, isolate, set[str]()
+        self.device = torch.device(settings.device)
         self.watched = sources.files(kernel_files)
-        device = worker.call(functools.partial(machine.describe, torch.device(settings.device)), isolate)
+        device = worker.call(functools.partial(machine.describe, self.device), isolate)
         self.record: Record = {"format": FORMAT, "notebook": name, "complete": False, "parameters": strict(parameters)}
         self.record |= {"device": device, **provenance.collect(kernel_files), "rows": [], "races": []}
 
@@ -52,7 +53,7 @@ class Run:
         """Called whenever the record has."""
 
     def measure_ceilings(self) -> None:
-        self.record["ceilings"] = strict(worker.call(functools.partial(ceilings.measure, self.settings), self.isolate))
+        self.record["ceilings"] = strict(worker.call(functools.partial(ceilings.measure, self.device), self.isolate))
 
     def race(self, study: Study, contenders: Mapping[str, Contender]) -> None:
         """Racing a study again replaces its rows."""
