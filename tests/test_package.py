@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from workbench.kernels import sources
+from workbench.studies import linear_logp
+
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {"kernels": {"kernels"}, "measure": {"measure"}, "report": {"report"}}
 
@@ -23,3 +26,11 @@ def test_imports_go_one_way(layer):
     names = [f"{n.module}.{a.name}" for n in nodes if isinstance(n, ast.ImportFrom) for a in n.names]
     names += [f"{a.name}." for n in nodes if isinstance(n, ast.Import) for a in n.names]
     assert {name.split(".")[1] for name in names if name.startswith("workbench.")} == MAY_IMPORT[layer]
+
+
+def test_a_runs_hash_covers_every_file_that_can_change_a_kernel():
+    everything = {*sources.KERNELS.rglob("*.py"), *sources.CSRC.iterdir()}
+    assert {file.name for file in everything - set(sources.files(linear_logp.KERNEL_FILES))} == {
+        "__init__.py",
+        "sources.py",
+    }

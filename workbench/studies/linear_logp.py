@@ -17,7 +17,7 @@ from workbench.measure.counts import gemm_flops
 from workbench.measure.study import Case, Contender, Study, Unavailable, Work
 from workbench.studies import parameters, provenance
 
-KERNEL_FILES = ("logp/*.py", "jit.py", "csrc/logp_tiles.cu", "csrc/hopper.cuh")
+KERNEL_FILES = ("logp/*.py", "jit.py", "launch.py", "csrc/logp_tiles.cu", "csrc/hopper.cuh")
 PARAMETERS = dict.fromkeys(("vocab", "hidden", "tokens", "batch", "sequence", "sweep"), parameters.sizes) | {
     "dtype": parameters.dtype
 }
