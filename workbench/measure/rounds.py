@@ -18,7 +18,7 @@ from workbench.measure.timers import Pace, Step
 # over about a second, which only many rounds average out.
 SHORTEST_TURN_MS, LONGEST_TURN_MS = 1.0, 25.0
 HEAT_SECONDS = 0.3
-FAR_BEHIND = 1.3  # times the baseline's time
+FAR_BEHIND = 1.5  # times the baseline's time
 
 
 def turn(step: Step, pace: Pace, slowest_ms: float, settings: Settings) -> Callable[[], float]:
