@@ -1,9 +1,7 @@
 // Hopper's asynchronous instructions: barriers, TMA and WGMMA. Shared memory is addressed by 32-bit offsets.
 // The includer defines BF16: 1 for bf16 operands, 0 for fp16.
 #pragma once
-
-using u32 = unsigned;
-using u64 = unsigned long long;
+#include "cluster.cuh"
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
@@ -15,21 +13,7 @@ struct alignas(64) TensorMap {
 #define ELEMENT "f16"
 #endif
 
-// ---- clusters and registers
-
-__device__ inline u32 cluster_rank() {
-  u32 rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-__device__ inline u32 cluster_size() {
-  u32 size;
-  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
-  return size;
-}
-
-__device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// ---- registers
 
 template <int REGISTERS>
 __device__ inline void release_registers() {

@@ -9,21 +9,20 @@
 // tiles in turns, or no multicast (L2 traffic, over 20% slower).
 #include "hopper.cuh"
 
-// The launcher defines BF16, REDUCE, STORE, ENTROPY, BIAS and SOFTCAP as 0 or 1, and BM, BN, BK and STAGES.
+// The launcher defines BF16, REDUCE, STORE, LOGITS, ENTROPY, BIAS and SOFTCAP as 0 or 1, and the tile's sizes.
 static_assert(BM == 128 && BN == 192, "a warpgroup's tile is two WGMMAs of 64 x 192");
 static_assert(BK == 64, "a row of a stage is one 128-byte swizzle");
+static_assert(!LOGITS || (REDUCE && !STORE && !ENTROPY), "the count of finite logits takes the moment's place");
 
 constexpr int A_BYTES = BM * BK * 2, B_BYTES = BN * BK * 2, STAGE_BYTES = A_BYTES + B_BYTES;
 constexpr int STAGING_BYTES = 16 * 64 * 2;  // a warp's
-constexpr float LARGEST = 3.402823466e38f;
-#define MINUS_INF __int_as_float(0xff800000)
 
 struct Arguments {
   const int *count, *target;
   const float *scale, *origin, *constant, *slope, *bias;
-  float *partials, *picked;
+  float *partials, *picked, *logits;
   int first, rows, start, columns, stored, depth, band, pitch;
-  float softcap;
+  float softcap, lost;
 };
 
 struct Ring {
@@ -50,11 +49,6 @@ struct Schedule {
   }
 };
 
-__device__ inline float exp2_fast(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // The four lanes of a quad share a row.
 __device__ inline float quad_sum(float x) {
   x += __shfl_xor_sync(~0u, x, 1);
@@ -66,11 +60,9 @@ __device__ inline float quad_max(float x) {
   return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
 }
 
-// From sums to capped logits. WGMMA truncates where IEEE rounds: each step of 16 pulls a partial sum a fraction of an
-// ulp towards 0. Over Gaussian operands that comes to 1.6e-8 of the final sum a step, at any depth. Giving it back
-// removes most of the error.
+// From sums to capped logits. `lost` is the share that WGMMA's truncation takes: see hopper.py.
 __device__ inline void activate(float (&z)[2][BN / 2], const Arguments& p, int tile) {
-  const float lost = p.depth * (1.6e-8f / 16), inverse_cap = 1 / p.softcap;
+  const float inverse_cap = 1 / p.softcap;
   const float2* bias = reinterpret_cast<const float2*>(p.bias + p.start + tile * BN) + threadIdx.x % 32;
   float2 pair, held;  // by shuffles: the assembler would hoist 24 loads, and spill
 #pragma unroll
@@ -81,7 +73,7 @@ __device__ inline void activate(float (&z)[2][BN / 2], const Arguments& p, int t
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       float& logit = z[i / 4][4 * j + i % 4];
-      logit = fmaf(logit, lost, logit);
+      logit = fmaf(logit, p.lost, logit);
       if (BIAS) logit += i % 2 ? pair.y : pair.x;
       if (SOFTCAP) logit = __fmul_rn(p.softcap, tanhf(logit * inverse_cap));
     }
@@ -98,13 +90,17 @@ __device__ inline void finish_row(float* z, const Arguments& p, int row, bool li
   const int quad = threadIdx.x % 4, column = tile * BN + 2 * quad, at = p.first + (live ? row : 0);
   const int target = p.target[at] - p.start;
   const float scale = p.scale[at], origin = STORE ? p.origin[at] : 0;
-  if (live && u32(target - tile * BN) < BN) {
+  if (!LOGITS && live && u32(target - tile * BN) < BN) {
     float picked = 0;
     EACH(i) if (target - column == COLUMN(i)) picked = Z(i), Z(i) = MINUS_INF;
     if (REDUCE && (target - tile * BN) % 8 / 2 == quad) p.picked[at] = picked;
   }
   if ((tile + 1) * BN > p.columns) {
     EACH(i) if (COLUMN(i) >= p.columns - column) Z(i) = MINUS_INF;
+  }
+  if (LOGITS && live) {  // a quad writes whole sectors
+    float* to = p.logits + u64(row) * (tiles * BN) + column;
+    EACH(i) if (i % 2 == 0) *reinterpret_cast<float2*>(to + COLUMN(i)) = {Z(i), Z(i + 1)};
   }
 
   float top = origin, factor = REDUCE ? 1 : p.constant[at], slope = !REDUCE && ENTROPY ? p.slope[at] : 0;
@@ -122,13 +118,14 @@ __device__ inline void finish_row(float* z, const Arguments& p, int row, bool li
     // Subtract, then scale: one fused step would leave the rounding of top * scale, huge at a small temperature.
     const float x = (Z(i) - top) * scale, e = exp2_fast(x), finite = fmaxf(x, -256);
     totals[i % 2] += e;
-    moments[i % 2] = fmaf(e, finite, moments[i % 2]);
+    moments[i % 2] = LOGITS ? moments[i % 2] + (Z(i) > MINUS_INF) : fmaf(e, finite, moments[i % 2]);
     const float tanh = fmaxf(Z(i) * inverse_cap, -1);
     Z(i) = e * (!REDUCE && ENTROPY ? fmaf(slope, finite, factor) : factor) * (SOFTCAP ? fmaf(-tanh, tanh, 1) : 1);
   }
   if (REDUCE) {
-    const float total = quad_sum(totals[0] + totals[1]), moment = ENTROPY ? quad_sum(moments[0] + moments[1]) : 0;
-    if (live && quad < 2 + ENTROPY)
+    constexpr int PLANES = ENTROPY || LOGITS ? 3 : 2;
+    const float total = quad_sum(totals[0] + totals[1]), moment = PLANES == 3 ? quad_sum(moments[0] + moments[1]) : 0;
+    if (live && quad < PLANES)
       p.partials[(quad * tiles + tile) * p.pitch + row] = quad == 0 ? top : quad == 1 ? total : moment;
   }
 }

@@ -4,11 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from workbench.kernels.logp import linear_logp, logp
+from workbench.kernels.sampling import Sample, linear_sample, sample
 
 if TYPE_CHECKING:
     from workbench.studies.race import race
 
-__all__ = ["linear_logp", "logp", "race"]
+__all__ = ["Sample", "linear_logp", "linear_sample", "logp", "race", "sample"]
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 import workbench as wb
+from workbench.kernels import backends
 from workbench.kernels.logp import dispatch
 
 # The target, and the shared memory that a block can have there.
@@ -31,13 +32,30 @@ def log_probabilities(rows, dtype, every_option):
     options = {"temperature": torch.ones(rows), "softcap": 30.0, "entropy": True} if every_option else {}
     options |= {"backend": "triton"}
     linear = wb.linear_logp(hidden, weight, target, bias if every_option else None, workspace=1 << 20, **options)
-    for result in linear, wb.logp(hidden @ weight.T, target, **options):
+    options_kept = options | {"support": torch.zeros(rows, 3 + rows % 30, dtype=torch.int64)}
+    kept = wb.linear_logp(hidden, weight, target, bias if every_option else None, **options_kept)
+    for result in linear, kept, *(wb.logp(hidden @ weight.T, target, **each) for each in (options, options_kept)):
         (sum(result) if every_option else result).sum().backward()
     # As in a graph, where the count of scored rows is unknown.
-    problem = wb.kernels.logp.api.checked(hidden, (weight, None), target, 1.0, None, -100, False, 1 << 20, "triton")
+    problem = wb.kernels.logp.api.checked(
+        hidden, (weight, None), target, 1.0, None, -100, False, None, 1 << 20, "triton"
+    )
     scores = dispatch.forward(problem)
     with torch.no_grad():
         dispatch.backward(problem, scores.stats, scores.kept, dispatch.Upstream(scores.logp, None), [True] * 3, None)
+
+
+def sampling(rows, dtype, every_option):
+    hidden, weight, bias, logits = (torch.zeros(s, dtype=dtype) for s in ((rows, 64), (1001, 64), 1001, (rows, 1001)))
+    options = {"top_k": rows, "seed": rows**4, "offset": rows - 1, "backend": "triton"}
+    if every_option:
+        options |= dict.fromkeys(
+            ("top_k", "seed", "offset"), torch.ones(rows + 1, dtype=torch.int64)[rows % 2 :][:rows]
+        )
+        options |= dict.fromkeys(("temperature", "top_p", "min_p"), torch.ones(rows)) | {"support": rows}
+    wb.sample(logits, **options)
+    if not every_option:
+        wb.linear_sample(hidden, weight, bias, softcap=30.0, **options)
 
 
 def main(name, dtype):
@@ -58,10 +76,11 @@ def main(name, dtype):
 
     triton.JITFunction.run = compile_only
     CompiledKernel.__getitem__ = lambda kernel, grid: lambda *arguments, stream: None
-    dispatch.choose = lambda problem: problem.backend
+    backends.choose = lambda backend, device, unfit: backend
     for rows in 20, 1, 16, 257, 700, 2048:  # from 700 on, the exponentials outgrow the workspace
         for every_option in False, True:
             log_probabilities(rows, getattr(torch, dtype), every_option)
+            sampling(rows, getattr(torch, dtype), every_option)
 
 
 if __name__ == "__main__":

@@ -2,19 +2,28 @@ import itertools
 import re
 
 import pytest
+import torch
 
 from workbench.kernels import jit
 from workbench.kernels.logp import hopper
+from workbench.kernels.sampling import hopper as sampler
 
-FORWARD = hopper.defines(True, True, False, False, False, False)
+FORWARD = hopper.defines(True, True, False, False, False, False, False)
 
 
-@pytest.mark.parametrize(("reduce", "store"), [(True, False), (True, True), (False, True)])
-def test_logp_tiles_compiles_to_asynchronous_products(reduce, store):
-    for bf16, entropy, bias, softcap in itertools.product([True, False], repeat=4):
-        _, report = jit.compile_cubin("logp_tiles", hopper.defines(bf16, reduce, store, entropy, bias, softcap))
+@pytest.mark.parametrize(("reduce", "store", "logits"), [(1, 0, 0), (1, 1, 0), (0, 1, 0), (1, 0, 1)])
+def test_logp_tiles_compiles_to_asynchronous_products(reduce, store, logits):
+    for bf16, entropy, bias, softcap in itertools.product([0, 1], [0] if logits else [0, 1], [0, 1], [0, 1]):
+        _, report = jit.compile_cubin("logp_tiles", hopper.defines(bf16, reduce, store, logits, entropy, bias, softcap))
         assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256  # a few, in the hidden epilogue
         assert "Performance Loss" not in report and "warning" not in report  # such as WGMMAs that were serialised
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, "summarised"], ids=str)
+def test_sample_compiles(dtype):
+    variant = (torch.float32, True, hopper.BN) if dtype == "summarised" else (dtype, False, sampler.WIDTH)
+    _, report = jit.compile_cubin("sample", sampler.defines(*variant))
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256 and "warning" not in report
 
 
 def test_a_failed_compile_raises_with_the_compilers_message():

@@ -27,7 +27,8 @@ def _checked(result: tuple[Any, ...]) -> Any:
 def compile_cubin(name: str, defines: Defines, arch: str = "sm_90a") -> tuple[bytes, str]:
     """Returns the machine code of `csrc/{name}.cu`, and the assembler's report of registers and spills."""
     headers = sorted(CSRC.glob("*.cuh"))
-    options = [f"-arch={arch}", "-std=c++20", "--ptxas-options=-v", *(f"-D{key}={int(n)}" for key, n in defines)]
+    options = [f"-arch={arch}", "-std=c++20", "-default-device", "--ptxas-options=-v"]
+    options += [f"-D{key}={int(n)}" for key, n in defines]
     source = (CSRC / f"{name}.cu").read_bytes()
     contents, names = [file.read_bytes() for file in headers], [file.name.encode() for file in headers]
     program = _checked(nvrtc.nvrtcCreateProgram(source, f"{name}.cu".encode(), len(headers), contents, names))
@@ -91,6 +92,7 @@ class Kernel:
 
 @functools.cache
 def load(name: str, defines: Defines, device: int, threads: int, shared_bytes: int) -> Kernel:
+    """`shared_bytes` is its dynamic shared memory."""
     _checked(driver.cuCtxSetCurrent(_context(device)))
     module = _checked(driver.cuModuleLoadData(cached_cubin(name, defines)))
     function = _checked(driver.cuModuleGetFunction(module, name.encode()))

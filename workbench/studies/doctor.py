@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import workbench as wb
-from workbench.kernels.logp.dispatch import is_hopper
+from workbench.kernels.backends import is_hopper
 from workbench.measure import machine
 from workbench.measure.study import Case, Contender, Settings, Study, Unavailable
 from workbench.report import tables

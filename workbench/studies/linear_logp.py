@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
-from workbench.kernels.logp.dispatch import is_hopper
+from workbench.kernels.backends import is_hopper
 from workbench.measure.counts import gemm_flops
 from workbench.measure.study import Case, Contender, Study, Unavailable, Work
 from workbench.studies import parameters, provenance

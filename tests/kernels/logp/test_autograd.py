@@ -7,25 +7,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
-from tests.kernels.logp.oracle import (
-    Path,
-    assert_right,
-    assert_within,
-    each_gpu_path,
-    each_path,
-    each_workspace,
-    leaves,
-    upstream,
-)
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
-def compiled(function, path):
-    return torch.compile(function, fullgraph=True, backend="inductor" if path.device == "cuda" else "aot_eager")
+from tests.kernels.logp.oracle import assert_right, each_workspace, leaves, upstream
+from tests.kernels.paths import Path, assert_within, compiled, each_gpu_path, each_path
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.kernels.logp.oracle import each_path, leaves
+from tests.kernels.logp.oracle import leaves
+from tests.kernels.paths import each_path
 
 GOOD = {"hidden": torch.randn(2, 3, 8), "weight": torch.randn(10, 8), "target": torch.ones(2, 3, dtype=torch.int64)}
 

@@ -2,17 +2,8 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.kernels.logp.oracle import (
-    GPU_PATHS,
-    assert_right,
-    assert_within,
-    each_gpu_path,
-    each_path,
-    each_type,
-    each_workspace,
-    leaves,
-    upstream,
-)
+from tests.kernels.logp.oracle import assert_right, each_workspace, leaves, upstream
+from tests.kernels.paths import GPU_PATHS, assert_within, each_gpu_path, each_path, each_type
 from workbench.kernels.logp import reference, workspace
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.kernels.logp.oracle import assert_right, assert_within, each_gpu_path, each_path, each_type, leaves
+from tests.kernels.logp.oracle import assert_right, leaves
+from tests.kernels.paths import assert_within, each_gpu_path, each_path, each_type
 
 
 @each_type

@@ -13,7 +13,7 @@ def problem(rows, depth, vocab, budget=None, entropy=False):
         torch.empty(n, depth, dtype=torch.bfloat16, device="meta", requires_grad=True) for n in (rows, vocab)
     )
     target = torch.empty(rows, dtype=torch.int64, device="meta")
-    return checked(hidden, (weight, None), target, 1.0, None, -100, entropy, budget, "triton")
+    return checked(hidden, (weight, None), target, 1.0, None, -100, entropy, None, budget, "triton")
 
 
 def kept(p):

@@ -2,19 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from workbench.kernels.expect import autocast
 from workbench.kernels.logp.autograd import score
-from workbench.kernels.logp.checks import FLOATS, checked
-
-
-def _autocast(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dtype in FLOATS and not value.is_meta:
-        device = value.device.type
-        if torch.is_autocast_enabled(device):
-            return value.to(torch.get_autocast_dtype(device))
-    return value
+from workbench.kernels.logp.checks import checked
 
 
 def linear_logp(
@@ -27,6 +19,7 @@ def linear_logp(
     softcap: float | None = None,
     ignore_index: int = -100,
     entropy: bool = False,
+    support: Tensor | None = None,
     workspace: int | None = None,
     check: bool = True,
     backend: str | None = None,
@@ -42,13 +35,14 @@ def linear_logp(
         softcap: turns each logit `z` into `softcap * tanh(z / softcap)`.
         ignore_index: a row with this target returns 0 and has no gradient.
         entropy: return `(logp, entropy)`. Both are differentiable.
+        support: `[..., K]` token ids, padded with -1, such as a sampler kept. The softmax is over these alone, and
+            only their rows of `weight` are read. A target outside them gives -inf and no gradient.
         workspace: scratch bytes, 384 MiB by default. With 2 bytes a bf16 logit, nothing is recomputed.
-        check: raise `ValueError` for a bad target or temperature. Otherwise, and in graphs, that row is NaN.
+        check: raise `ValueError` for a bad id or temperature. Otherwise, and in graphs, that row is NaN.
         backend: "hopper", "triton" or "torch". By default the fastest that can run.
     """
-    head = _autocast(weight), _autocast(bias)
-    problem = checked(_autocast(hidden), head, target, temperature, softcap, ignore_index, entropy, workspace, backend)
-    return score(problem, check)
+    head, settings = (autocast(weight), autocast(bias)), (temperature, softcap, ignore_index, entropy, support)
+    return score(checked(autocast(hidden), head, target, *settings, workspace, backend), check)
 
 
 def logp(
@@ -59,6 +53,7 @@ def logp(
     softcap: float | None = None,
     ignore_index: int = -100,
     entropy: bool = False,
+    support: Tensor | None = None,
     check: bool = True,
     backend: str | None = None,
 ) -> Any:
@@ -66,4 +61,5 @@ def logp(
 
     The other arguments are those of `linear_logp`.
     """
-    return score(checked(logits, None, target, temperature, softcap, ignore_index, entropy, None, backend), check)
+    settings = temperature, softcap, ignore_index, entropy, support
+    return score(checked(logits, None, target, *settings, None, backend), check)

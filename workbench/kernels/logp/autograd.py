@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.kernels import backends
 from workbench.kernels.logp import dispatch
 from workbench.kernels.logp.checks import HostCopy
 from workbench.kernels.logp.problem import Problem, Upstream
 
-TENSORS = 5  # a Problem's first fields
+TENSORS = 6  # a Problem's first fields
 
 
 def _capturing(p: Problem) -> bool:
     return p.x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _has_memory(tensor: Any) -> bool:
-    """A meta tensor, a fake one or a wrapper such as DTensor must go through the dispatcher, never to a kernel."""
-    return tensor is None or not (tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__)
+def _has_products(p: Problem) -> bool:
+    """Those of the backward pass skip the ignored rows, where the host can count them."""
+    return p.weight is not None and p.support is None
 
 
 def _save(ctx: Any, p: Sequence[Any], stats: Tensor, kept: Tensor | None) -> None:
@@ -47,13 +48,13 @@ class _Eager(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, logp: Tensor | None, entropy: Tensor | None) -> Any:
         p, stats, kept, upstream = _restore(ctx, logp, entropy)
-        live = None if ctx.copy is None or p.weight is None or _capturing(p) else ctx.copy.live_rows()
+        live = None if ctx.copy is None or not _has_products(p) or _capturing(p) else ctx.copy.live_rows()
         return *dispatch.backward(p, stats, kept, upstream, ctx.needs_input_grad[:3], live), None, None
 
 
 _PROBLEM = (
-    "Tensor x, Tensor? weight, Tensor? bias, Tensor target, Tensor? temperatures, float temperature, float? softcap, "
-    "int ignore_index, bool entropy, SymInt workspace, bool differentiable, str? backend"
+    "Tensor x, Tensor? weight, Tensor? bias, Tensor target, Tensor? temperatures, Tensor? support, float temperature, "
+    "float? softcap, int ignore_index, bool entropy, SymInt workspace, bool differentiable, str? backend"
 )
 
 
@@ -100,10 +101,10 @@ _forward_op.register_autograd(_differentiate_op, setup_context=_setup_op)
 
 
 def score(p: Problem, check: bool) -> Tensor | tuple[Tensor, Tensor]:
-    if torch.compiler.is_compiling() or not all(map(_has_memory, p[:TENSORS])):
+    if backends.needs_dispatcher(*p[:TENSORS]):
         logp, entropy, _, _ = _forward_op(*p)
     else:
-        counted = p.differentiable and p.weight is not None  # the backward products skip the ignored rows
+        counted = p.differentiable and _has_products(p)
         copy = HostCopy(p) if (check or counted) and not _capturing(p) else None
         logp, entropy = _Eager.apply(p.x, p.weight, p.bias, p, copy) if p.differentiable else dispatch.forward(p)[:2]
         if check and copy is not None:

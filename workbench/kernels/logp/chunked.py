@@ -1,4 +1,4 @@
-"""The PyTorch back end, for any device: fp32 logits, a chunk of the vocabulary at a time."""
+"""The PyTorch back end, for any device: fp32 logits, a chunk of the vocabulary or the support at a time."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,6 +20,15 @@ class _Rows(NamedTuple):
     target: Tensor
     temperature: Tensor  # [rows, 1]
     hidden: Tensor | None  # fp32
+    support: Tensor | None  # [rows, K], with -1 for an id that is repeated
+
+
+class _Chunk(NamedTuple):
+    z: Tensor  # [rows, width], capped
+    columns: slice  # of the vocabulary or the support
+    ids: Tensor | None  # [rows, width] of the support
+    weight: Tensor | None  # fp32: [width, H], or [rows, width, H] for the support
+    targets: tuple[Tensor, Tensor]  # where they are in z
 
 
 def _live(p: Problem) -> _Rows:
@@ -27,13 +36,27 @@ def _live(p: Problem) -> _Rows:
     given = torch.full_like(target, p.temperature, dtype=torch.float32) if p.temperatures is None else p.temperatures
     temperature = given.flatten().masked_fill(given.flatten() == 0, 1)
     valid = (target >= 0) & (target < p.vocab) & (temperature > 0) & temperature.isfinite()
+    support = None if p.support is None else p.support.view(p.rows, -1).long()
+    if support is not None:
+        valid &= (support[:, 0] >= -1) & (support[:, -1] < p.vocab)
+        support = torch.cat([support[:, :1], support[:, 1:].masked_fill(support.diff() == 0, -1)], 1)
     place = (valid & (target != p.ignore_index)).nonzero()[:, 0]
     hidden = None if p.weight is None else p.x.reshape(p.rows, -1)[place].float()
-    return _Rows(place, target[place], temperature[place, None], hidden)
+    return _Rows(place, target[place], temperature[place, None], hidden, None if support is None else support[place])
 
 
-def _chunks(p: Problem, rows: _Rows) -> Iterator[tuple[slice, Tensor, Tensor | None, tuple[Tensor, Tensor]]]:
-    """Yields the columns, their capped logits, their fp32 weights, and where the targets are among them."""
+def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: slice | Tensor) -> Tensor:
+    """`weight` holds the rows of these tokens, for all of `hidden` or for each row of it."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        z = hidden @ weight.T if weight.ndim == 2 else (weight @ hidden[..., None])[..., 0]
+    return z if bias is None else z.add_(bias[tokens])
+
+
+def capped(z: Tensor, softcap: float | None) -> Tensor:
+    return z if softcap is None else z.div_(softcap).tanh_().mul_(softcap)
+
+
+def _vocabulary_chunks(p: Problem, rows: _Rows) -> Iterator[_Chunk]:
     depth = 0 if p.weight is None else p.weight.shape[1]
     width = max(CHUNK_BYTES // 4 // max(p.rows, depth), NARROWEST)
     for start in range(0, p.vocab, width):
@@ -42,22 +65,36 @@ def _chunks(p: Problem, rows: _Rows) -> Iterator[tuple[slice, Tensor, Tensor | N
             z = as_rows(p.x)[..., columns].reshape(p.rows, -1).index_select(0, rows.place).float()
         else:
             weight = p.weight[columns].float()
-            with torch.autocast(p.x.device.type, enabled=False):
-                z = rows.hidden @ weight.T
-            if p.bias is not None:
-                z += p.bias[columns]
-        if p.softcap is not None:
-            z.div_(p.softcap).tanh_().mul_(p.softcap)
+            z = head_logits(rows.hidden, weight, p.bias, columns)
         here = ((rows.target >= start) & (rows.target < start + width)).nonzero()[:, 0]
-        yield columns, z, weight, (here, rows.target[here] - start)
+        yield _Chunk(capped(z, p.softcap), columns, None, weight, (here, rows.target[here] - start))
+
+
+def _support_chunks(p: Problem, rows: _Rows, support: Tensor) -> Iterator[_Chunk]:
+    width = max(CHUNK_BYTES // 4 // (p.rows * (1 if p.weight is None else p.weight.shape[1])), 1)
+    for start in range(0, support.shape[1], width):
+        columns, weight = slice(start, start + width), None
+        ids = support[:, columns]
+        if p.weight is None or rows.hidden is None:
+            logits, place = as_rows(p.x), rows.place[:, None]
+            z = logits[place // logits.shape[1], place % logits.shape[1], ids].float()
+        else:
+            weight = p.weight[ids].float().masked_fill_(ids[..., None] < 0, 0)
+            z = head_logits(rows.hidden, weight, p.bias, ids)
+        here, there = (ids == rows.target[:, None]).nonzero().T
+        yield _Chunk(capped(z, p.softcap).masked_fill_(ids < 0, -torch.inf), columns, ids, weight, (here, there))
+
+
+def _chunks(p: Problem, rows: _Rows) -> Iterator[_Chunk]:
+    return _vocabulary_chunks(p, rows) if rows.support is None else _support_chunks(p, rows, rows.support)
 
 
 def forward(p: Problem, scores: Scores) -> None:
     rows = _live(p)
     # A column a chunk, and one for the target. It stays out of the sums, so that 1 - p keeps its digits near p = 1.
-    picked = torch.empty_like(rows.temperature)
+    picked = torch.full_like(rows.temperature, -torch.inf)
     tops, totals, moments = [picked], [torch.ones_like(picked)], [torch.zeros_like(picked)]
-    for _, z, _, targets in _chunks(p, rows):
+    for z, *_, targets in _chunks(p, rows):
         picked[targets[0], 0] = z[targets]
         z[targets] = -torch.inf
         tops.append(z.amax(1, keepdim=True).clamp(min=LOWEST))
@@ -71,40 +108,83 @@ def forward(p: Problem, scores: Scores) -> None:
     shift = (each_top - top) / rows.temperature
     mass = shift.exp() * total
     others = mass[:, 1:].sum(1, keepdim=True)
+    if rows.support is not None:
+        others.masked_fill_((others == 0) & picked.isneginf(), 1)  # an empty support gives -inf too
     log_sum = torch.where(picked == top, others.log1p(), (others + mass[:, :1]).log())
     entropy = log_sum - (shift.exp() * moment + mass * shift.clamp(min=LOWEST)).sum(1, keepdim=True) / log_sum.exp()
-    scores.stats[rows.place, :4] = torch.cat([top, log_sum, others / log_sum.exp(), entropy], 1)
+    scores.stats[rows.place, :5] = torch.cat([top, log_sum, others / log_sum.exp(), entropy, picked], 1)
     for out, values in (scores.logp, shift[:, :1] - log_sum), (scores.entropy, entropy):
         if out is not None:
             out.fill_(torch.nan).masked_fill_(p.target == p.ignore_index, 0).view(-1)[rows.place] = values[:, 0]
+
+
+class _Sums:
+    """The gradients, from those of each chunk's logits."""
+
+    def __init__(self, p: Problem, rows: _Rows, gradients: Gradients) -> None:
+        self.rows, self.gradients = rows, gradients
+        self.of_x = None if gradients.x is None else gradients.x.zero_().view(p.rows, -1)
+        self.of_hidden = None if rows.hidden is None or self.of_x is None else torch.zeros_like(rows.hidden)
+        # A token can be in several chunks of a support, so its gradients are summed in fp32 first.
+        self.tokens = None if rows.support is None or rows.hidden is None else rows.support[rows.support >= 0].unique()
+        self.of_weight, self.of_bias = (
+            g
+            if g is None or self.tokens is None
+            else g.new_zeros((len(self.tokens), *g.shape[1:]), dtype=torch.float32)
+            for g in gradients[1:]
+        )
+
+    def add_columns(self, chunk: _Chunk, of_z: Tensor) -> None:
+        if chunk.weight is None and self.of_x is not None:
+            self.of_x[:, chunk.columns].index_copy_(0, self.rows.place, of_z.to(self.of_x.dtype))
+        if chunk.weight is not None and self.of_hidden is not None:
+            self.of_hidden.addmm_(of_z, chunk.weight)
+        if self.rows.hidden is not None and self.of_weight is not None:
+            self.of_weight[chunk.columns] = of_z.T @ self.rows.hidden
+        if self.of_bias is not None:
+            self.of_bias[chunk.columns] = of_z.sum(0)
+
+    def add_ids(self, chunk: _Chunk, ids: Tensor, of_z: Tensor) -> None:
+        row, place = (ids >= 0).nonzero().T
+        token, entry = ids[row, place], of_z[row, place]
+        if chunk.weight is None and self.of_x is not None:
+            self.of_x[self.rows.place[row], token] = entry.to(self.of_x.dtype)
+        if chunk.weight is not None and self.of_hidden is not None:
+            self.of_hidden += (of_z[:, None] @ chunk.weight)[:, 0]
+        if self.tokens is not None and self.rows.hidden is not None:
+            at = (torch.searchsorted(self.tokens, token),)
+            if self.of_weight is not None:
+                self.of_weight.index_put_(at, entry[:, None] * self.rows.hidden[row], accumulate=True)
+            if self.of_bias is not None:
+                self.of_bias.index_put_(at, entry, accumulate=True)
+
+    def finish(self) -> None:
+        if self.of_x is not None and self.of_hidden is not None:
+            self.of_x[self.rows.place] = self.of_hidden.to(self.of_x.dtype)
+        for out, sums in zip(self.gradients[1:], (self.of_weight, self.of_bias), strict=True):
+            if self.tokens is not None and out is not None and sums is not None:
+                out.zero_()[self.tokens] = sums.to(out.dtype)
 
 
 def backward(
     p: Problem, stats: Tensor, kept: Tensor | None, upstream: Upstream, gradients: Gradients, live: int | None
 ) -> None:
     rows = _live(p)
-    top, log_sum, miss, entropy = stats[rows.place, :4].split(1, 1)
+    top, log_sum, miss, entropy, picked = stats[rows.place, :5].split(1, 1)
     of_logp = upstream.logp.view(-1, 1)[rows.place] / rows.temperature
-    of_x = None if gradients.x is None else gradients.x.zero_().view(p.rows, -1)
-    of_hidden = None if rows.hidden is None or of_x is None else torch.zeros_like(rows.hidden)
-    for columns, z, weight, targets in _chunks(p, rows):
-        cap_slope = None if p.softcap is None else 1 - (z / p.softcap).square_()
-        log_p = z.sub_(top).div_(rows.temperature).sub_(log_sum)
+    if rows.support is not None:
+        of_logp.masked_fill_(picked.isneginf(), 0)
+    sums = _Sums(p, rows, gradients)
+    for chunk in _chunks(p, rows):
+        cap_slope = None if p.softcap is None else 1 - (chunk.z / p.softcap).clamp_(min=-1).square_()
+        log_p = chunk.z.sub_(top).div_(rows.temperature).sub_(log_sum)
         of_z = (log_p.exp_() if upstream.entropy is None else log_p.exp()).mul_(-of_logp)
-        of_z[targets] = (of_logp * miss)[targets[0], 0]
+        of_z[chunk.targets] = (of_logp * miss)[chunk.targets[0], 0]
         if upstream.entropy is not None:
             of_entropy = upstream.entropy.view(-1, 1)[rows.place] / rows.temperature
             of_z -= log_p.exp().mul_(log_p.clamp_(min=LOWEST).add_(entropy)).mul_(of_entropy)
         if cap_slope is not None:
             of_z *= cap_slope
-        if weight is None and of_x is not None:
-            of_x[:, columns].index_copy_(0, rows.place, of_z.to(of_x.dtype))
-        if weight is not None and of_hidden is not None:
-            of_hidden.addmm_(of_z, weight)
-        if rows.hidden is not None and gradients.weight is not None:
-            with torch.autocast(p.x.device.type, enabled=False):
-                gradients.weight[columns] = of_z.T @ rows.hidden
-        if gradients.bias is not None:
-            gradients.bias[columns] = of_z.sum(0)
-    if of_x is not None and of_hidden is not None:
-        of_x[rows.place] = of_hidden.to(of_x.dtype)
+        with torch.autocast(p.x.device.type, enabled=False):
+            sums.add_columns(chunk, of_z) if chunk.ids is None else sums.add_ids(chunk, chunk.ids, of_z)
+    sums.finish()

@@ -6,45 +6,51 @@ import functools
 import torch
 from torch import Tensor
 
-from workbench.kernels import jit
+from workbench.kernels import backends, jit
 from workbench.kernels.logp.tiles import Job
 
 BM, BN, BK, STAGES = 128, 192, 64, 5
 THREADS = 384
 SHARED_BYTES = STAGES * (BM + BN) * BK * 2 + 8 * 2048 + 1024 + 16 * STAGES  # stages, staging, alignment, barriers
 BAND_BYTES = 12 << 20  # of hidden states, which stay in L2 while the vocabulary streams past them
+FLAGS = "BF16", "REDUCE", "STORE", "LOGITS", "ENTROPY", "BIAS", "SOFTCAP"
 
 
 class _Arguments(ctypes.Structure):
     _fields_ = (
         *[(name, ctypes.c_void_p) for name in ("count", "target", "scale", "origin", "constant", "slope", "bias")],
-        *[(name, ctypes.c_void_p) for name in ("partials", "picked")],
+        *[(name, ctypes.c_void_p) for name in ("partials", "picked", "logits")],
         *[(name, ctypes.c_int) for name in ("first", "rows", "start", "columns", "stored", "depth", "band", "pitch")],
-        ("softcap", ctypes.c_float),
+        *[(name, ctypes.c_float) for name in ("softcap", "lost")],
     )
 
 
-def defines(bf16: bool, reduce: bool, store: bool, entropy: bool, bias: bool, softcap: bool) -> jit.Defines:
-    flags = {"BF16": bf16, "REDUCE": reduce, "STORE": store, "ENTROPY": entropy, "BIAS": bias, "SOFTCAP": softcap}
-    return *flags.items(), ("BM", BM), ("BN", BN), ("BK", BK), ("STAGES", STAGES)
+def defines(*flags: bool) -> jit.Defines:
+    return *zip(FLAGS, flags, strict=True), ("BM", BM), ("BN", BN), ("BK", BK), ("STAGES", STAGES)
 
 
 @functools.cache
-def _kernel(device: int, *flags: bool) -> tuple[jit.Kernel, int]:
-    kernel = jit.load("logp_tiles", defines(*flags), device, THREADS, SHARED_BYTES)
-    return kernel, torch.cuda.get_device_properties(device).multi_processor_count
+def _kernel(device: int, *flags: bool) -> jit.Kernel:
+    return jit.load("logp_tiles", defines(*flags), device, THREADS, SHARED_BYTES)
 
 
 def tile_columns(weight: Tensor) -> int:
     return BN
 
 
+def lost_share(depth: int) -> float:
+    """WGMMA truncates where IEEE rounds: each step of 16 pulls a partial sum a fraction of an ulp towards 0. Over
+    Gaussian operands that comes to 1.6e-8 of the final sum a step. Giving it back removes most of the error."""
+    return depth / 16 * 1.6e-8
+
+
 def run(job: Job) -> None:
-    kernel, multiprocessors = _kernel(
+    kernel = _kernel(
         job.hidden.device.index,
         job.hidden.dtype == torch.bfloat16,
         job.partials is not None,
         job.out is not None,
+        job.logits is not None,
         job.entropy,
         job.bias is not None,
         job.softcap is not None,
@@ -58,7 +64,7 @@ def run(job: Job) -> None:
     count, _, target, scale = job.packing
     vectors = count, target, scale, job.origin, job.constant, job.slope, job.bias, job.partials, job.picked
     arguments = _Arguments(
-        *[None if vector is None else vector.data_ptr() for vector in vectors],
+        *[None if vector is None else vector.data_ptr() for vector in (*vectors, job.logits)],
         job.first,
         rows,
         job.start,
@@ -68,7 +74,8 @@ def run(job: Job) -> None:
         band,
         0 if job.partials is None else job.partials.shape[2],
         job.softcap or 1.0,
+        lost_share(depth),
     )
     out = jit.NO_TENSOR_MAP if job.out is None or arguments.stored == 0 else jit.tensor_map(job.out, 16)
     maps = jit.tensor_map(job.hidden, BM), jit.tensor_map(job.weight, BN // 2), out
-    kernel.launch(multiprocessors // cluster * cluster, cluster, maps, arguments)
+    kernel.launch(backends.multiprocessors(kernel.device) // cluster * cluster, cluster, maps, arguments)

@@ -62,7 +62,8 @@ class _Pass:
         live: int | None,
     ) -> None:
         assert p.weight is not None
-        self.backend, self.p, self.weight, self.bias, self.gradients = backend, p, p.weight, padded_bias(p), gradients
+        self.backend, self.p, self.gradients = backend, p, gradients
+        self.weight, self.bias = p.weight, padded_bias(p.bias)
         self.packing, self.kept = pack(p), workspace.kept_matrix(p, kept)
         self.c = gradient_rows.coefficients(p, self.packing, stats, upstream, self.kept.shape[1] > 0)
         self.entropy = upstream.entropy is not None

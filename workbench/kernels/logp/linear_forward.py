@@ -79,7 +79,7 @@ def _finish(
 
 def forward(backend: Backend, p: Problem, scores: Scores) -> None:
     assert p.weight is not None
-    packing, bias = pack(p), padded_bias(p)
+    packing, bias = pack(p), padded_bias(p.bias)
     kept = None if scores.kept is None else workspace.kept_matrix(p, scores.kept)
     stored = 0 if kept is None else kept.shape[1]
     depth, planes, tiles = p.x.shape[-1], 2 + p.entropy, -(-p.vocab // backend.tile_columns(p.weight))

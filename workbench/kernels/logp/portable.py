@@ -41,8 +41,8 @@ def _tiles(
     hidden: Ptr, hidden_pitch: Int, weight: Ptr, weight_pitch: Int, weight_step: Int, depth: Int, bias: Ptr | None,
     softcap: Val | None, count: Ptr, targets: Ptr, scales: Ptr, first: Int, rows: Int, start: Int, columns: Int,
     partials: Ptr | None, partials_pitch: Int, picked: Ptr | None, out: Ptr | None, out_pitch: Int, stored: Int,
-    origins: Ptr | None, constants: Ptr | None, slopes: Ptr | None, ENTROPY: tl.constexpr, PRECISION: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    origins: Ptr | None, constants: Ptr | None, slopes: Ptr | None, logits: Ptr | None, ENTROPY: tl.constexpr,
+    PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles = tl.cdiv(columns, BN)
     base = tl.program_id(0) // (BAND * tiles) * BAND
@@ -69,7 +69,7 @@ def _tiles(
     live, at = row < scored, first + row
     target, scale = tl.load(targets + at, live, -1) - start, tl.load(scales + at, live, 1.0)
     hit = column[None, :] == target[:, None]
-    if partials is not None:
+    if picked is not None:
         tl.store(picked + at, tl.sum(tl.where(hit, z, 0.0), 1), live & (target >= 0) & (target // BN == tile))
     z = tl.where(hit | (column >= columns)[None, :], float("-inf"), z)
     if partials is not None:
@@ -80,6 +80,9 @@ def _tiles(
         tl.store(mine + plane, tl.sum(e, 1), live)
         if ENTROPY:
             tl.store(mine + 2 * plane, tl.sum(e * x, 1), live)
+        if logits is not None:
+            tl.store(mine + 2 * plane, tl.sum((z > float("-inf")).to(tl.float32), 1), live)
+            tl.store(logits + row.to(tl.int64)[:, None] * (tiles * BN) + column[None, :], z, live[:, None])
         if out is not None:
             factor = exponential(top, tl.load(origins + at, live, LARGEST), scale)[0][:, None]
     else:
@@ -99,17 +102,25 @@ def tile_columns(weight: Tensor) -> int:
     return _tile(weight.dtype, weight.device).columns
 
 
+def lost_share(depth: int) -> float:
+    """How another card's matrix units round has not been measured."""
+    return 0.0
+
+
+def precision(dtype: torch.dtype) -> str:
+    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed and torch.version.hip is None else "ieee"
+
+
 def run(job: Job) -> None:
     tile = _tile(job.weight.dtype, job.weight.device)
     rows, depth = job.hidden.shape
-    tf32 = job.weight.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     count, _, target, scale = job.packing
     _tiles[(-(-rows // tile.rows) * -(-job.columns // tile.columns),)](
         job.hidden, job.hidden.stride(0), job.weight, *job.weight.stride(), depth, job.bias, job.softcap,
         count, target, scale, job.first, rows, job.start, job.columns,
         job.partials, 0 if job.partials is None else job.partials.shape[2], job.picked,
         job.out, *((0, 0) if job.out is None else (job.out.stride(0), job.out.shape[1])),
-        job.origin, job.constant, job.slope,
-        job.entropy, "tf32" if tf32 and torch.version.hip is None else "ieee", *tile[:3],
+        job.origin, job.constant, job.slope, job.logits, job.entropy, precision(job.weight.dtype), *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

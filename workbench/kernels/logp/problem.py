@@ -13,6 +13,7 @@ class Problem(NamedTuple):
     bias: Tensor | None  # [V]
     target: Tensor  # [...], contiguous
     temperatures: Tensor | None  # [...], contiguous fp32; replaces `temperature`
+    support: Tensor | None  # [..., K], contiguous, each row in ascending order
     temperature: float
     softcap: float | None
     ignore_index: int

@@ -26,6 +26,13 @@ def row_offset(row: Val, inner: Int, outer_stride: Int, inner_stride: Int, ALIGN
 
 
 @triton.jit
+def scale_of(temperature: Val) -> tuple[Val, Val]:
+    """Also returns whether the temperature is valid. 0 counts as 1."""
+    valid = (temperature >= 0) & (temperature <= LARGEST)
+    return tl.minimum(tl.div_rn(LOG2E, tl.where(valid & (temperature > 0), temperature, 1.0)), LARGEST), valid
+
+
+@triton.jit
 def row_settings(
     targets: Ptr, temperatures: Ptr | None, temperature: Val, row: Val, mask: Val, vocab: Int, ignore_index: Int,
 ) -> tuple[Val, Val, Val, Val]:  # fmt: skip
@@ -35,9 +42,9 @@ def row_settings(
         divisor = tl.load(temperatures + row, mask, 1.0)
     else:
         divisor = (target * 0).to(tl.float32) + temperature
-    valid = (target >= 0) & (target < vocab) & (divisor >= 0) & (divisor <= LARGEST)
-    live = mask & valid & (target != ignore_index)
-    scale = tl.minimum(tl.div_rn(LOG2E, tl.where(live & (divisor > 0), divisor, 1.0)), LARGEST)
+    scale, valid = scale_of(divisor)
+    live = mask & valid & (target >= 0) & (target < vocab) & (target != ignore_index)
+    scale = tl.where(live, scale, LOG2E)
     return tl.where(live, target, -1).to(tl.int32), scale, live, tl.where(target == ignore_index, 0.0, float("nan"))
 
 
@@ -75,6 +82,16 @@ def rebase(top: Val, total: Val, moment: Val, new_top: Val, scale: Val) -> tuple
 
 
 @triton.jit
+def log_probability(picked: Val, top: Val, others: Val, scale: Val) -> tuple[Val, Val]:
+    """From the sum of the others' 2^x. Also returns the log of the whole sum."""
+    total = others + exponential(picked, top, scale)[0]
+    # log1p(others) where the target leads: the quotient undoes the rounding of 1 + others.
+    log1p = tl.where(total == 1, others, tl.log(total) * tl.div_rn(others, tl.where(total == 1, 1.0, total - 1)))
+    log_sum = tl.where(picked == top, log1p, tl.log(total))
+    return (picked - top) * scale * LN2 - log_sum, log_sum
+
+
+@triton.jit
 def finish_row(
     top: Val, total: Val, moment: Val, picked: Val, scale: Val, live: Val, blank: Val, row: Val, mask: Val, logp: Ptr,
     entropy: Ptr | None, stats: Ptr,
@@ -84,10 +101,8 @@ def finish_row(
     others, moment = rebase(top, total, moment, new_top, scale)
     mass, x = exponential(picked, new_top, scale)
     total = others + mass
-    # log1p(others) where the target leads: the quotient undoes the rounding of 1 + others.
-    log1p = tl.where(total == 1, others, tl.log(total) * (others / tl.where(total == 1, 1.0, total - 1)))
-    log_sum = tl.where(picked == new_top, log1p, tl.log(total))
-    tl.store(logp + row, tl.where(live, (picked - new_top) * scale * LN2 - log_sum, blank), mask)
+    chosen, log_sum = log_probability(picked, new_top, others, scale)
+    tl.store(logp + row, tl.where(live, chosen, blank), mask)
     mine = stats + row.to(tl.int64) * STATS
     tl.store(mine + TOP, new_top, mask)
     tl.store(mine + LOG_SUM, log_sum, mask)

@@ -3,6 +3,8 @@
 With z the capped logits of a tile, -inf at each row's target, and x = (z - origin) * scale:
 - `partials` gets the (top, total, moment) of each row and tile, and `picked` each target's logit;
 - `out` gets 2^x (constant + slope x), times the soft cap's slope. Beside `partials`, the bracket is 1.
+- `logits`, for the sampler, gets z itself, -inf past the last column. No row has a target then, and the count of
+  finite logits takes the moment's place.
 Rows past the count are skipped; in a tile that also holds scored rows, they store zeros. A job with no rows or
 no columns only compiles its kernel.
 """
@@ -12,7 +14,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from workbench.kernels.logp.problem import Problem
 from workbench.kernels.logp.rows import Packing
 from workbench.kernels.logp.workspace import COLUMNS
 
@@ -32,22 +33,26 @@ class Job(NamedTuple):
     origin: Tensor | None = None
     constant: Tensor | None = None
     slope: Tensor | None = None
+    logits: Tensor | None = None  # [rows, whole tiles], contiguous fp32
 
     @property
     def entropy(self) -> bool:
-        return self.slope is not None if self.partials is None else self.partials.shape[0] == 3
+        return self.slope is not None if self.partials is None else len(self.partials) == 3 and self.logits is None
 
 
 class Backend(Protocol):
     def tile_columns(self, weight: Tensor) -> int: ...
 
+    def lost_share(self, depth: int) -> float:
+        """A logit's sum is multiplied by 1 plus this."""
+
     def run(self, job: Job) -> None: ...
 
 
-def padded_bias(p: Problem) -> Tensor | None:
+def padded_bias(bias: Tensor | None) -> Tensor | None:
     """In fp32, and a tile longer, so that a kernel reads it without a mask."""
-    if p.bias is None:
+    if bias is None:
         return None
-    bias = p.bias.new_zeros(p.vocab + COLUMNS, dtype=torch.float32)
-    bias[: p.vocab] = p.bias
-    return bias
+    longer = bias.new_zeros(len(bias) + COLUMNS, dtype=torch.float32)
+    longer[: len(bias)] = bias
+    return longer

@@ -31,6 +31,8 @@ def _even_parts(total: int, most: int, step: int) -> int:
 
 def kept_elements(p: Problem) -> int | None:
     """The size of the buffer that the forward pass keeps. It has no branch on the rows, which would be a guard."""
+    if p.support is not None and p.weight is not None and p.backend != "torch":
+        return p.support.numel() + LINE  # the support's logits, in fp32
     # fp16 lacks the range for exponentials that share one reference value a row.
     if p.weight is None or not p.differentiable or p.backend == "torch" or p.x.dtype == torch.float16:
         return None

@@ -1,0 +1,101 @@
+// Sums and searches over a warp, a block, or the blocks of a cluster. The sums are of integers, so no order of
+// threads, and no split of the work, can change them. The includer defines THREADS.
+#pragma once
+#include "cluster.cuh"
+
+constexpr int WARPS = THREADS / 32;
+constexpr u32 ALL_LANES = ~0u;
+
+__device__ inline int lane() { return threadIdx.x % 32; }
+__device__ inline int warp() { return threadIdx.x / 32; }
+
+__device__ inline u64 warp_sum(u64 x) {
+  constexpr u32 PART = (1 << 22) - 1;
+  const u64 low = __reduce_add_sync(ALL_LANES, u32(x) & PART), high = __reduce_add_sync(ALL_LANES, u32(x >> 44));
+  return low + (u64(__reduce_add_sync(ALL_LANES, u32(x >> 22) & PART)) << 22) + (high << 44);
+}
+
+// The sum over the lanes before this one.
+template <class T>
+__device__ inline T warp_before(T x) {
+  T sum = x;
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const T other = __shfl_up_sync(ALL_LANES, sum, step);
+    if (lane() >= step) sum += other;
+  }
+  return sum - x;
+}
+
+// Shared memory has no 64-bit atomic sum but a loop of compare-and-swap.
+__device__ inline void add_atomically(u32& low, u32& high, u64 x) {
+  const u32 carry = u32((atomicAdd(&low, u32(x)) + x) >> 32);
+  if (carry) atomicAdd(&high, carry);
+}
+
+__device__ inline void add_atomically(u64& sum, u64 x) {
+  u32* words = reinterpret_cast<u32*>(&sum);
+  add_atomically(words[0], words[1], x);
+}
+
+// The thread blocks that share a piece of work: a whole cluster, or one of them alone.
+struct Team {
+  int rank, size;
+
+  __device__ void sync() const { size > 1 ? cluster_sync() : __syncthreads(); }
+};
+
+struct Located {
+  int index;  // the first at which the running sum reaches the goal; -1 if none does
+  u64 before, total;
+};
+
+// Every thread of the block calls each of these, and gets the result.
+struct Block {
+  struct Shared {
+    u64 by_warp[2][WARPS];  // used in turn, so that one barrier a call is enough
+    Located located;
+  };
+  Shared& shared;
+  int turn = 0;
+
+  // Returns warp `lane`'s value.
+  __device__ u64 exchange(u64 of_warp) {
+    u64* slots = shared.by_warp[turn ^= 1];
+    if (lane() == 0) slots[warp()] = of_warp;
+    __syncthreads();
+    return lane() < WARPS ? slots[lane()] : 0;
+  }
+
+  __device__ u64 sum(u64 x) { return warp_sum(exchange(warp_sum(x))); }
+
+  // The largest of each of two numbers.
+  __device__ uint2 largest(u32 x, u32 y) {
+    const u64 both = exchange(u64(__reduce_max_sync(ALL_LANES, y)) << 32 | __reduce_max_sync(ALL_LANES, x));
+    return {__reduce_max_sync(ALL_LANES, u32(both)), __reduce_max_sync(ALL_LANES, u32(both >> 32))};
+  }
+
+  // Calls visit(i, the sum of the values before i, the sum of all) once for each i < n. Returns the sum of all.
+  template <class Visit>
+  __device__ u64 scan(const u64* values, int n, Visit visit) {
+    const int each = (n + THREADS - 1) / THREADS, begin = threadIdx.x * each, end = min(begin + each, n);
+    u64 mine = 0;
+#pragma unroll 2
+    for (int i = begin; i < end; ++i) mine += values[i];
+    const u64 in_warp = warp_before(mine), of_warp = exchange(warp_sum(mine)), total = warp_sum(of_warp);
+    u64 before = in_warp + warp_sum(lane() < warp() ? of_warp : 0);
+#pragma unroll 1
+    for (int i = begin; i < end; before += values[i++]) visit(i, before, total);
+    return total;
+  }
+
+  // Only the bits of `mask` count. goal(their total) is at least 1.
+  template <class Goal>
+  __device__ Located locate(const u64* values, int n, u64 mask, Goal goal) {
+    const u64 total = scan(values, n, [&](int i, u64 before, u64 all) {
+      if (goal(all & mask) - 1 - (before & mask) < (values[i] & mask)) shared.located = {i, before & mask, all};
+    });
+    __syncthreads();
+    return goal(total & mask) <= (total & mask) ? shared.located : Located{-1, total & mask, total};
+  }
+};

@@ -1,0 +1,88 @@
+"""Launches `csrc/sample.cu`."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.kernels import backends, jit
+from workbench.kernels.logp.problem import as_rows
+from workbench.kernels.sampling.problem import Problem, Sample, Settings, Slab
+
+THREADS, WIDTH = 512, 128
+RESIDENT = 1024 // THREADS  # blocks on a multiprocessor
+LARGEST_CLUSTER = 8
+SHARE = 8192  # logits; a block with fewer is not worth its place in a cluster
+CACHED_BYTES = 20 << 20  # of rows in flight, which a search then finds in L2
+
+
+class _Setting(ctypes.Structure):
+    _fields_ = (
+        ("rows", ctypes.c_void_p),
+        ("whole", ctypes.c_int64),
+        ("real", ctypes.c_float),
+        *[(name, ctypes.c_short) for name in ("stride", "size")],
+    )
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        *[(name, ctypes.c_void_p) for name in ("logits", "summaries", *Sample._fields)],
+        *[(name, ctypes.c_int64) for name in ("outer_stride", "inner_stride", "step")],
+        *[(name, ctypes.c_int) for name in ("inner", "vocab", "first", "pitch", "support_size")],
+        *[(name, _Setting) for name in Settings._fields],
+    )
+
+
+def _setting(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, Tensor):
+        return value.data_ptr(), 0, 0, value.itemsize if value.ndim else 0, value.itemsize
+    return (None, 0, value) if isinstance(value, float) else (None, value, value)
+
+
+def defines(dtype: torch.dtype, summarised: bool, width: int) -> jit.Defines:
+    flags = {"BF16": dtype == torch.bfloat16, "FP16": dtype == torch.float16, "SUMMARISED": summarised}
+    return *flags.items(), ("WIDTH", width), ("THREADS", THREADS)
+
+
+@functools.cache
+def _kernel(device: int, dtype: torch.dtype, summarised: bool, width: int, vocab: int) -> jit.Kernel:
+    tile_bytes = 8 + 4 + 2  # its tally, its maximum, and its place among the active tiles
+    return jit.load("sample", defines(dtype, summarised, width), device, THREADS, -(-vocab // width) * tile_bytes)
+
+
+def cluster_size(rows: int, vocab: int, row_bytes: int, s: Settings, blocks: int) -> int:
+    """Blocks a row: enough to fill the card's `blocks`. The result does not depend on it."""
+    searches_row = isinstance(s.top_k, Tensor) or not 0 < s.top_k <= 256
+    searches_row &= any(isinstance(value, Tensor) or value != off for value, off in zip(s[1:4], (0, 1, 0), strict=True))
+    at_once = min(rows, max(CACHED_BYTES // row_bytes, 1)) if searches_row else rows
+    return min(1 << max(min(blocks // at_once, vocab // SHARE), 1).bit_length() - 1, LARGEST_CLUSTER)
+
+
+def _launch(p: Problem, out: Sample, logits: Tensor, slab: Slab | None) -> None:
+    device, (outer, inner, vocab) = logits.device.index, logits.shape
+    kernel = _kernel(device, logits.dtype, slab is not None, WIDTH if slab is None else slab.width, vocab)
+    arguments = _Arguments(
+        logits.data_ptr(),
+        None if slab is None else slab.summaries.data_ptr(),
+        *[None if result is None else result.data_ptr() for result in out],
+        *logits.stride(),
+        inner,
+        vocab,
+        *((0, 0) if slab is None else (slab.first, slab.summaries.stride(1))),
+        p.support,
+        *map(_setting, p.settings),
+    )
+    blocks = RESIDENT * backends.multiprocessors(device)
+    cluster = cluster_size(outer * inner, vocab, vocab * logits.itemsize, p.settings, blocks)
+    kernel.launch(outer * inner * cluster, cluster, (), arguments)
+
+
+def from_logits(p: Problem, out: Sample) -> None:
+    _launch(p, out, as_rows(p.x), None)
+
+
+def from_summaries(p: Problem, slab: Slab, out: Sample) -> None:
+    _launch(p, out, slab.logits[None], slab)
