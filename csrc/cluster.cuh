@@ -8,6 +8,12 @@ __device__ inline u32 cluster_rank() {
   return rank;
 }
 
+__device__ inline u32 cluster_index() {
+  u32 index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
 __device__ inline u32 cluster_size() {
   u32 size;
   asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
@@ -16,14 +22,16 @@ __device__ inline u32 cluster_size() {
 
 __device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// The halves of a barrier that orders no memory. Once past it, every block of the cluster has started.
-__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Orders only a block's writes to its own shared memory before the others' reads, which spares a fence over the GPU.
+__device__ inline void cluster_sync_shared() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 // The same variable in the shared memory of block `rank`.
 template <class T>
-__device__ inline T& remote(T& mine, u32 rank) {
+__device__ inline const T& remote(const T& mine, u32 rank) {
   u64 address;
   asm("mapa.u64 %0, %1, %2;" : "=l"(address) : "l"(&mine), "r"(rank));
-  return *reinterpret_cast<T*>(address);
+  return *reinterpret_cast<const T*>(address);
 }

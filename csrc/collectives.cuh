@@ -9,6 +9,10 @@ constexpr u32 ALL_LANES = ~0u;
 __device__ inline int lane() { return threadIdx.x % 32; }
 __device__ inline int warp() { return threadIdx.x / 32; }
 
+// Most of this code runs once a row, so fetching it takes longer than running it: short loops are not unrolled.
+#define EACH_STEP(i, begin, end, step) _Pragma("unroll 1") for (int i = (begin); i < (end); i += (step))
+#define EACH_THREAD(i, end) EACH_STEP(i, threadIdx.x, end, THREADS)
+
 __device__ inline u64 warp_sum(u64 x) {
   constexpr u32 PART = (1 << 22) - 1;
   const u64 low = __reduce_add_sync(ALL_LANES, u32(x) & PART), high = __reduce_add_sync(ALL_LANES, u32(x >> 44));
@@ -38,11 +42,16 @@ __device__ inline void add_atomically(u64& sum, u64 x) {
   add_atomically(words[0], words[1], x);
 }
 
-// The thread blocks that share a piece of work: a whole cluster, or one of them alone.
+// The thread blocks that share a piece of work: a whole cluster, or one of them alone. Its size is a power of two.
 struct Team {
   int rank, size;
 
-  __device__ void sync() const { size > 1 ? cluster_sync() : __syncthreads(); }
+  __device__ void sync() const { size > 1 ? cluster_sync_shared() : __syncthreads(); }
+
+  // For reading from all of them at once: the block that this warp reads from, and its thread's place and step there.
+  __device__ int source() const { return warp() & (size - 1); }
+  __device__ int place() const { return warp() >> (31 - __clz(size)) << 5 | lane(); }
+  __device__ int step() const { return THREADS >> (31 - __clz(size)); }
 };
 
 struct Located {
@@ -59,10 +68,10 @@ struct Block {
   Shared& shared;
   int turn = 0;
 
-  // Returns warp `lane`'s value.
+  // Takes each warp's value from its last lane, and returns that of warp `lane`.
   __device__ u64 exchange(u64 of_warp) {
     u64* slots = shared.by_warp[turn ^= 1];
-    if (lane() == 0) slots[warp()] = of_warp;
+    if (lane() == 31) slots[warp()] = of_warp;
     __syncthreads();
     return lane() < WARPS ? slots[lane()] : 0;
   }
@@ -80,9 +89,8 @@ struct Block {
   __device__ u64 scan(const u64* values, int n, Visit visit) {
     const int each = (n + THREADS - 1) / THREADS, begin = threadIdx.x * each, end = min(begin + each, n);
     u64 mine = 0;
-#pragma unroll 2
-    for (int i = begin; i < end; ++i) mine += values[i];
-    const u64 in_warp = warp_before(mine), of_warp = exchange(warp_sum(mine)), total = warp_sum(of_warp);
+    EACH_STEP(i, begin, end, 1) mine += values[i];
+    const u64 in_warp = warp_before(mine), of_warp = exchange(in_warp + mine), total = warp_sum(of_warp);
     u64 before = in_warp + warp_sum(lane() < warp() ? of_warp : 0);
 #pragma unroll 1
     for (int i = begin; i < end; before += values[i++]) visit(i, before, total);

@@ -19,6 +19,7 @@ __device__ inline int token_of(Key key) { return ~u32(key); }
 struct Range {
   Key low, high;  // both belong to it
 
+  __device__ bool empty() const { return low > high; }
   __device__ bool holds(Key key) const { return key >= low && key <= high; }
 
   // To the ordered logits that its members turned out to have. No id reaches 2^20.
@@ -51,7 +52,7 @@ struct Bins {
     return __float_as_int(origin) - __float_as_int(__fmaf_rd(fmaxf(z, bottom), density, WHOLE));
   }
 
-  __device__ int of(float z, Key key) const { return density ? of_logit(z) : int((range.high - key) >> shift); }
+  __device__ int of(Key key) const { return density ? of_logit(logit_of(key)) : int((range.high - key) >> shift); }
 
   __device__ Range operator[](int bin) const {
     if (density) {

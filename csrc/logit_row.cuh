@@ -12,6 +12,8 @@ using Element = u32;
 constexpr int PER_WORD = 4 / sizeof(Element), PER_LANE = WIDTH / 32, IN_FLIGHT = 4;
 constexpr Element ABSENT = BF16 ? 0xff80 : FP16 ? 0xfc00 : 0xff800000;  // -inf
 
+static_assert(IN_FLIGHT * PER_LANE <= 32, "a lane marks its logits in one word");
+
 __device__ inline float unpack(u32 word, int half) {
   if (!FP16) return __uint_as_float(!BF16 ? word : half ? word & 0xffff0000 : word << 16);
   float z;
@@ -36,6 +38,14 @@ struct alignas(N / PER_WORD % 4 ? 8 : 16) Run {
   u32 words[N / PER_WORD];
 
   __device__ float operator[](int i) const { return unpack(words[i / PER_WORD], i % PER_WORD); }
+
+  // A bit for each from `low` to `high`.
+  __device__ u32 between(float low, float high) const {
+    u32 bits = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) bits |= ((*this)[i] >= low && (*this)[i] <= high) << i;
+    return bits;
+  }
 };
 
 struct LogitRow {
@@ -66,19 +76,27 @@ struct LogitRow {
     }
   }
 
-  // A warp a tile: visit(tile, the id of the lane's first token, the lane's logits).
-  template <class Visit>
-  __device__ void walk(const unsigned short* tiles, int count, Visit visit) const {
-#pragma unroll 1
-    for (int at = warp(); at < count; at += IN_FLIGHT * WARPS) {
+  // A warp a tile. visit(tile, the lane's logits) returns a bit for each that needs more, which is then given to
+  // marked(token, its logit). That keeps rare work out of the unrolled code.
+  template <class Visit, class Marked>
+  __device__ void walk(const unsigned short* tiles, int count, Visit visit, Marked marked) const {
+    EACH_STEP(at, warp(), count, IN_FLIGHT * WARPS) {
       Run<PER_LANE> runs[IN_FLIGHT];
       int firsts[IN_FLIGHT];
 #pragma unroll
       for (int r = 0; r < IN_FLIGHT; ++r) firsts[r] = tiles[min(at + r * WARPS, count - 1)] * WIDTH + lane() * PER_LANE;
       load(runs, firsts);
+      u32 marks = 0;
 #pragma unroll
       for (int r = 0; r < IN_FLIGHT; ++r)
-        if (at + r * WARPS < count) visit(u32(firsts[r]) / WIDTH, firsts[r], runs[r]);
+        if (at + r * WARPS < count) marks |= visit(u32(firsts[r]) / WIDTH, runs[r]) << r * PER_LANE;
+      __syncwarp();
+#pragma unroll 1
+      for (; marks; marks &= marks - 1) {
+        const u32 bit = __ffs(marks) - 1;
+        const int token = tiles[at + bit / PER_LANE * WARPS] * WIDTH + lane() * PER_LANE + bit % PER_LANE;
+        marked(token, unpack(base[token * step], 0));
+      }
     }
   }
 };

@@ -34,7 +34,7 @@ struct Arguments {
   float *logp, *full_logp;
   long long *kept, *support;
   long long outer_stride, inner_stride, step;
-  int inner, vocab, first, pitch, support_size;
+  int inner, vocab, first, pitch, support_size, span;  // a block of a cluster sums up `span` tiles
   Setting temperature, top_k, top_p, min_p, seed, offset;
 };
 
@@ -75,13 +75,9 @@ __device__ inline Key filter(Search& search, const Filters& f, u64 mass, float l
   };
   const Key highest = key_of(softmax.top, 0), by_min_p = key_at(log2f(f.min_p));
   Key cut = f.top_k && f.top_p < 1 ? lowest_key(-LARGEST) : by_min_p;  // top-p needs the mass of all that top-k keeps
-  if (!f.top_k && f.top_p == 1) {
-    Range nothing{cut, cut - 1};
-    search.collect(nothing);
-  }
   bool listed = false;
 #pragma unroll 1
-  for (int by_mass = !f.top_k; by_mass <= (f.top_p < 1); ++by_mass) {
+  for (int by_mass = !f.top_k; by_mass <= (f.top_p < 1 || !f.top_k); ++by_mass) {
     Goal goal{bool(by_mass), u64(f.top_k)};
     if (by_mass) {
       if (listed) mass = search.mass_from(cut);
@@ -91,7 +87,7 @@ __device__ inline Key filter(Search& search, const Filters& f, u64 mass, float l
       const float negligible = log2f((1 - f.top_p) * (mass / softmax.unit) / (2 * search.row.vocab));
       cut = max(max(cut, by_min_p), key_at(negligible));
     }
-    Range range{cut, highest};
+    Range range{cut, by_mass && f.top_p == 1 ? cut - 1 : highest};  // min-p alone needs no search
     if (!listed || search.above) search.list_around(range, goal, lowest_top);
     cut = search.cut_in_list(range, goal), listed = true;
   }
@@ -132,13 +128,17 @@ __device__ inline void write_support(Search& search, int* places, Key cut, long 
     if (search.tallies[tile] && places[tile] < size) search.active[atomicAdd(&search.shared.found.tiles, 1)] = tile;
   });
   __syncthreads();
-  search.row.walk(search.active, search.shared.found.tiles, [&](int tile, int first, const Run<PER_LANE>& z) {
+  const auto visit = [&](int tile, const Run<PER_LANE>& z) {
+    const int first = tile * WIDTH + lane() * PER_LANE;
     u32 kept = 0;
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) kept |= (key_of(z[i], first + i) >= cut) << i;
+#pragma unroll 1
     for (int at = places[tile] + warp_before(__popc(kept)); kept && at < size; kept &= kept - 1)
       support[at++] = first + __ffs(kept) - 1;
-  });
+    return 0u;
+  };
+  search.row.walk(search.active, search.shared.found.tiles, visit, [](int, float) {});
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(const __grid_constant__ Arguments p) {
@@ -149,13 +149,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
   const int tiles = (p.vocab + WIDTH - 1) / WIDTH, rank = cluster_rank(), blocks = cluster_size();
   float* tops = reinterpret_cast<float*>(tallies + tiles);
 
-  const u32 here = blockIdx.x / blocks, at = p.first + here;
-  const LogitRow row{p.logits + here / p.inner * p.outer_stride + here % p.inner * p.inner_stride, p.step, p.vocab};
-  const int span = ((tiles + blocks - 1) / blocks + Stripe::TILES - 1) / Stripe::TILES * Stripe::TILES;
-  const int begin = rank * span + warp() * Stripe::TILES, end = min((rank + 1) * span, tiles);
+  const u32 here = cluster_index(), at = p.first + here, outer = here < p.inner ? 0 : here / p.inner;
+  const LogitRow row{p.logits + outer * p.outer_stride + (here - outer * p.inner) * p.inner_stride, p.step, p.vocab};
+  const int begin = rank * p.span + warp() * Stripe::TILES, end = min((rank + 1) * p.span, tiles);
   Stripe next;
   if (!SUMMARISED && begin < end) next.load(row, begin);  // ahead of the settings, which may come from memory too
-  if (!SUMMARISED && blocks > 1) cluster_arrive();
 
   const Filters f(p, at);
   const Team team{rank, f.need_team() ? blocks : 1};
@@ -163,31 +161,38 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
     chance = f.greedy ? 0 : uniform(p.seed.as_whole(at), p.offset.as_whole(at), p.seed.stride ? 0 : at + 1);
 
   if (SUMMARISED) {
-    for (int tile = threadIdx.x; tile < tiles && rank < team.size; tile += THREADS) {
+    for (int tile = threadIdx.x; tile < tiles && rank < team.size; tile += THREADS) {  // unrolled, to load at once
       const float* mine = p.summaries + tile * p.pitch + here;
       const float top = mine[0], total = mine[tiles * p.pitch], finite = mine[2 * tiles * p.pitch];
       tops[tile] = finite ? top : MINUS_INF, tallies[tile] = u64(u32(finite)) << 32 | __float_as_uint(total);
     }
-    team.sync();
+    __syncthreads();
   } else {
-    if (blocks > 1) cluster_wait();
-#pragma unroll 1
-    for (int first = begin; first < end; first += WARPS * Stripe::TILES) {
+    EACH_STEP(first, begin, end, WARPS * Stripe::TILES) {
       const Stripe stripe = next;
       if (first + WARPS * Stripe::TILES < end) next.load(row, first + WARPS * Stripe::TILES);
       const auto [top, total, finite] = stripe.summarise(f.scale);
       const int tile = first + lane() / Stripe::LANES;
-      for (int to = lane() % Stripe::LANES; to < team.size && tile < end; to += Stripe::LANES)
-        remote(tops[tile], to) = top, remote(tallies[tile], to) = u64(finite) << 32 | __float_as_uint(total);
+      if (tile < end) tops[tile] = top, tallies[tile] = u64(finite) << 32 | __float_as_uint(total);
     }
-    Team{rank, blocks}.sync();
+    const Team all{rank, blocks};
+    all.sync();
+    if (blocks > 1) {
+      const int from = all.source();
+      if (rank < team.size && from != rank)
+        EACH_STEP(tile, from * p.span + all.place(), min((from + 1) * p.span, tiles), all.step()) {
+          const float top = remote(tops[tile], from);
+          tallies[tile] = remote(tallies[tile], from), tops[tile] = top;
+        }
+      all.sync();
+    }
   }
   if (rank >= team.size) return;
 
   Block block{for_block};
   const auto total_of = [&](int tile) { return __uint_as_float(u32(tallies[tile])); };
   u32 most = 0, least = ~0u;
-  for (int tile = threadIdx.x; tile < tiles; tile += THREADS) {
+  EACH_THREAD(tile, tiles) {
     most = max(most, total_of(tile) >= 0 ? ordered(tops[tile]) : ~0u);  // NaN and +inf both leave a total of NaN
     if (tops[tile] > MINUS_INF) least = min(least, ordered(tops[tile]));
   }
@@ -197,7 +202,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
   if (!(f.valid && softmax.top > MINUS_INF)) {
     if (rank) return;
     if (threadIdx.x == 0) p.token[at] = -1, p.kept[at] = 0, p.logp[at] = p.full_logp[at] = __int_as_float(0x7fc00000);
-    for (int i = threadIdx.x; i < p.support_size; i += THREADS) support[i] = -1;
+    EACH_THREAD(i, p.support_size) support[i] = -1;
     return;
   }
 
@@ -205,19 +210,18 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
     return __float2ull_rn(total_of(tile) * softmax.exponential(tops[tile]) * softmax.unit);
   };
   u64 whole_mass = 0;
-  for (int tile = threadIdx.x; tile < tiles; tile += THREADS) whole_mass += mass_of(tile);
+  EACH_THREAD(tile, tiles) whole_mass += mass_of(tile);
   whole_mass = block.sum(whole_mass);
   const int excess = 20 - __clzll(whole_mass);
-  whole_mass >>= excess, softmax.unit /= 1 << excess;
+  whole_mass >>= excess, softmax.unit = 1ull << (43 - excess);
 
   unsigned short* active = reinterpret_cast<unsigned short*>(tops + tiles);
-  Search search{for_search, block, team, row, softmax, tiles, tops, tallies, active};
+  Search search{for_search, block, team, row, softmax, tiles, team.size > 1 ? p.span : tiles, tops, tallies, active};
   Key cut = lowest_key(f.greedy ? softmax.top : -LARGEST);
   if (f.greedy || !f.any()) {
-    for (int tile = threadIdx.x; tile < tiles; tile += THREADS)
+    EACH_THREAD(tile, tiles)
       tallies[tile] = f.greedy ? tops[tile] == softmax.top : (tallies[tile] >> 32) * ONE_TOKEN + mass_of(tile);
   } else {
-    if (team.size > 1) cluster_sync();  // the first block has read its totals, which the others now overwrite
     cut = filter(search, f, whole_mass, from_ordered(~extremes.y));
     if (rank) return;
   }
@@ -235,6 +239,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
     if (lane() == 1) p.full_logp[at] = logp;
     if (lane() == 2 && f.greedy && p.support_size) support[0] = token_of(drawn);
   }
-  for (int i = kept + threadIdx.x; i < p.support_size; i += THREADS) support[i] = -1;
+  EACH_STEP(i, kept + threadIdx.x, p.support_size, THREADS) support[i] = -1;
   if (p.support_size && !f.greedy) write_support(search, reinterpret_cast<int*>(tops), cut, support, p.support_size);
 }

@@ -31,7 +31,7 @@ class _Arguments(ctypes.Structure):
     _fields_ = (
         *[(name, ctypes.c_void_p) for name in ("logits", "summaries", *Sample._fields)],
         *[(name, ctypes.c_int64) for name in ("outer_stride", "inner_stride", "step")],
-        *[(name, ctypes.c_int) for name in ("inner", "vocab", "first", "pitch", "support_size")],
+        *[(name, ctypes.c_int) for name in ("inner", "vocab", "first", "pitch", "support_size", "span")],
         *[(name, _Setting) for name in Settings._fields],
     )
 
@@ -63,7 +63,9 @@ def cluster_size(rows: int, vocab: int, row_bytes: int, s: Settings, blocks: int
 
 def _launch(p: Problem, out: Sample, logits: Tensor, slab: Slab | None) -> None:
     device, (outer, inner, vocab) = logits.device.index, logits.shape
-    kernel = _kernel(device, logits.dtype, slab is not None, WIDTH if slab is None else slab.width, vocab)
+    width, blocks = WIDTH if slab is None else slab.width, RESIDENT * backends.multiprocessors(device)
+    kernel = _kernel(device, logits.dtype, slab is not None, width, vocab)
+    cluster = cluster_size(outer * inner, vocab, vocab * logits.itemsize, p.settings, blocks)
     arguments = _Arguments(
         logits.data_ptr(),
         None if slab is None else slab.summaries.data_ptr(),
@@ -73,10 +75,9 @@ def _launch(p: Problem, out: Sample, logits: Tensor, slab: Slab | None) -> None:
         vocab,
         *((0, 0) if slab is None else (slab.first, slab.summaries.stride(1))),
         p.support,
+        -(-vocab // (width * cluster)),
         *map(_setting, p.settings),
     )
-    blocks = RESIDENT * backends.multiprocessors(device)
-    cluster = cluster_size(outer * inner, vocab, vocab * logits.itemsize, p.settings, blocks)
     kernel.launch(outer * inner * cluster, cluster, (), arguments)
 
 
