@@ -9,7 +9,7 @@ constexpr u32 ALL_LANES = ~0u;
 __device__ inline int lane() { return threadIdx.x % 32; }
 __device__ inline int warp() { return threadIdx.x / 32; }
 
-// Most of this code runs once a row, so fetching it takes longer than running it: short loops are not unrolled.
+// Most of this code runs once a row, and its length is its cost: short loops are not unrolled.
 #define EACH_STEP(i, begin, end, step) _Pragma("unroll 1") for (int i = (begin); i < (end); i += (step))
 #define EACH_THREAD(i, end) EACH_STEP(i, threadIdx.x, end, THREADS)
 
@@ -31,15 +31,20 @@ __device__ inline T warp_before(T x) {
   return sum - x;
 }
 
-// Shared memory has no 64-bit atomic sum but a loop of compare-and-swap.
-__device__ inline void add_atomically(u32& low, u32& high, u64 x) {
-  const u32 carry = u32((atomicAdd(&low, u32(x)) + x) >> 32);
-  if (carry) atomicAdd(&high, carry);
+// The lanes' weights lie end to end. Returns the lane that holds `point`, which becomes the place within that weight.
+// If they end before it, returns -1, and `point` becomes what is left.
+__device__ inline int warp_pick(u64 weight, u64& point) {
+  const u64 before = warp_before(weight);
+  const int found = __ffs(__ballot_sync(ALL_LANES, point - before < weight)) - 1;
+  point -= __shfl_sync(ALL_LANES, found < 0 ? before + weight : before, found);
+  return found;
 }
 
+// Shared memory has no 64-bit atomic sum but a loop of compare-and-swap.
 __device__ inline void add_atomically(u64& sum, u64 x) {
   u32* words = reinterpret_cast<u32*>(&sum);
-  add_atomically(words[0], words[1], x);
+  const u32 carry = u32((atomicAdd(words, u32(x)) + x) >> 32);
+  if (carry) atomicAdd(words + 1, carry);
 }
 
 // The thread blocks that share a piece of work: a whole cluster, or one of them alone. Its size is a power of two.
@@ -54,16 +59,41 @@ struct Team {
   __device__ int step() const { return THREADS >> (31 - __clz(size)); }
 };
 
-struct Located {
-  int index;  // the first at which the running sum reaches the goal; -1 if none does
-  u64 before, total;
+// A sequence of weights, summed in 32 groups so that one warp can find a point in it.
+struct Groups {
+  u64 sums[32];
+
+  __device__ static int size(int n) { return (n + 1023) / 1024 * 32; }
+
+  // By the whole block. A barrier must follow.
+  template <class Weight>
+  __device__ void fill(int n, Weight weight) {
+#pragma unroll
+    for (int turn = 0; turn < 32 / WARPS; ++turn) {
+      const int group = turn * WARPS + warp();
+      u64 sum = 0;
+      EACH_STEP(i, group * size(n) + lane(), min((group + 1) * size(n), n), 32) sum += weight(i);
+      sum = warp_sum(sum);
+      if (lane() == 0) sums[group] = sum;
+    }
+  }
+
+  // As `warp_pick`, over the whole sequence. `sum` is that of group `lane`.
+  template <class Weight>
+  __device__ static int pick(int n, u64 sum, u64& point, Weight weight) {
+    const int group = warp_pick(sum, point);
+    if (group < 0) return -1;
+#pragma unroll 1
+    for (int first = group * size(n);; first += 32)
+      if (const int found = warp_pick(first + lane() < n ? weight(first + lane()) : 0, point); found >= 0)
+        return first + found;
+  }
 };
 
 // Every thread of the block calls each of these, and gets the result.
 struct Block {
   struct Shared {
     u64 by_warp[2][WARPS];  // used in turn, so that one barrier a call is enough
-    Located located;
   };
   Shared& shared;
   int turn = 0;
@@ -84,26 +114,15 @@ struct Block {
     return {__reduce_max_sync(ALL_LANES, u32(both)), __reduce_max_sync(ALL_LANES, u32(both >> 32))};
   }
 
-  // Calls visit(i, the sum of the values before i, the sum of all) once for each i < n. Returns the sum of all.
+  // Calls visit(i, the sum of the values before i) once for each i < n. Returns the sum of all.
   template <class Visit>
   __device__ u64 scan(const u64* values, int n, Visit visit) {
     const int each = (n + THREADS - 1) / THREADS, begin = threadIdx.x * each, end = min(begin + each, n);
     u64 mine = 0;
     EACH_STEP(i, begin, end, 1) mine += values[i];
-    const u64 in_warp = warp_before(mine), of_warp = exchange(in_warp + mine), total = warp_sum(of_warp);
+    const u64 in_warp = warp_before(mine), of_warp = exchange(in_warp + mine);
     u64 before = in_warp + warp_sum(lane() < warp() ? of_warp : 0);
-#pragma unroll 1
-    for (int i = begin; i < end; before += values[i++]) visit(i, before, total);
-    return total;
-  }
-
-  // Only the bits of `mask` count. goal(their total) is at least 1.
-  template <class Goal>
-  __device__ Located locate(const u64* values, int n, u64 mask, Goal goal) {
-    const u64 total = scan(values, n, [&](int i, u64 before, u64 all) {
-      if (goal(all & mask) - 1 - (before & mask) < (values[i] & mask)) shared.located = {i, before & mask, all};
-    });
-    __syncthreads();
-    return goal(total & mask) <= (total & mask) ? shared.located : Located{-1, total & mask, total};
+    EACH_STEP(i, begin, end, 1) visit(i, before), before += values[i];
+    return warp_sum(of_warp);
   }
 };

@@ -56,7 +56,7 @@ struct Bins {
 
   __device__ Range operator[](int bin) const {
     if (density) {
-      const float edge = origin - WHOLE - bin, step = __int_as_float(0x7f000000 - __float_as_int(density));
+      const float edge = origin - WHOLE - bin, step = inverse_power_of_two(density);
       const Key low = bin == of_logit(bottom) ? range.low : lowest_key(edge * step);
       return {low, min(range.high, lowest_key((edge + 1) * step) - 1)};
     }

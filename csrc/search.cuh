@@ -1,91 +1,83 @@
-// Finds a filter's cut: the key at which the count or the mass of the tokens, from the highest down, reaches a goal.
+// The sampler's long route, for any row. It finds each filter's cut: the key at which the count or the mass of the
+// tokens, from the highest down, reaches a goal.
 //
-// Nothing is sorted. The tiles' maxima bound the cut from below, so that most tiles are never read again. Histograms
-// then narrow the range of keys until its tokens fit a list in shared memory, and again until so few are left that
-// each can be compared with all the others. Masses are integers, so every route gives the same cut.
+// Nothing is sorted. Histograms narrow the range of keys until its tokens fit a list in shared memory, and again until
+// one is left. A flat row under top-p takes two more passes over its logits, which the blocks of a team share.
 #pragma once
-#include "keys.cuh"
-#include "logit_row.cuh"
+#include "shortlist.cuh"
 
-constexpr int LISTED = 2048, FEW = 128, BINS = Bins::BINS;
-constexpr float REACH = 60, NO_REACH = LARGEST;  // a first histogram does not stretch to tokens masked with -1e9
-
-// A tally is a count of tokens above their mass. A row's whole mass lies just under 2^44.
-constexpr u64 ONE_TOKEN = 1ull << 45, MASS = ONE_TOKEN - 1;
-
-struct Softmax {
-  float top, scale, unit;
-
-  __device__ float exponential(float z) const { return exp2_fast((z - top) * scale); }
-  __device__ u64 mass(float z) const { return __float2ull_rn(exponential(z) * unit); }
-};
+constexpr int BINS = Bins::BINS;
 
 struct Goal {
   bool by_mass;
-  u64 left;  // to reach from the top of the range; at least 1
+  u64 point;  // the cut is the token that holds this point of the count or the mass, from the top of the range
 };
 
 struct Search {
+  static constexpr int LOW_BITS = 13;  // a weight goes into two words, so that neither can overflow
+
   struct Found {
     u64 above;  // the tally of the tokens above the range
     u32 members, least, most, tiles;
   };
   struct Shared {
-    alignas(16) u32 low_words[BINS], high_words[BINS];
-    union {
-      Key mine[LISTED];  // this thread block's finds
-      u64 bins[BINS];    // the team's histogram
-    };
-    Key list[LISTED];
-    ulonglong2 few[FEW];  // a key and its weight
+    u32 low_words[BINS + 32], high_words[BINS + 32];  // with a bin a lane for what lies outside
+    Key mine[LISTED], list[LISTED];                   // this block's finds, and the team's
+    Groups groups;
     Found found;
-    Key cut;
+    Range range;
+    u64 point;
   };
 
   Shared& shared;
   Block& block;
+  const Summed& s;  // the tallies become those of the kept tokens; only the team's first block gets them all
   const Team team;
-  const LogitRow row;
-  const Softmax softmax;
-  const int tiles, span;  // a block of the team has `span` tiles
-  const float* tops;
-  u64* tallies;  // of each tile's tokens above the listed range; only the team's first block gets them all
-  unsigned short* active;
+  const int span;  // tiles a block of the team
   u64 above = 0;
   int listed = 0;
 
-  __device__ Softmax weights(const Goal& goal) const { return goal.by_mass ? softmax : Softmax{0, 0, 1}; }
+  __device__ Softmax weights(const Goal& goal) const { return goal.by_mass ? s.softmax : Softmax{0, 0, 1}; }
+  __device__ u64 tally(float z) const { return ONE_TOKEN + s.softmax.mass(z); }
 
-  __device__ void add(int bin, u64 weight) { add_atomically(shared.low_words[bin], shared.high_words[bin], weight); }
+  __device__ void add(int bin, u64 weight) {
+    atomicAdd(&shared.low_words[bin], u32(weight) % (1 << LOW_BITS));
+    atomicAdd(&shared.high_words[bin], u32(weight >> LOW_BITS));
+  }
+
+  __device__ static u64 in_bin(const Shared& of, int bin) {
+    return (u64(of.high_words[bin]) << LOW_BITS) + of.low_words[bin];
+  }
 
   // Narrows the range to one bin of the histogram that `fill` makes, or to nothing if the goal is out of reach.
   template <class Fill>
   __device__ void narrow(Team among, Range& range, Goal& goal, float reach, Fill fill) {
-    constexpr int EACH = BINS / THREADS;
-    const int first = threadIdx.x * EACH;  // of the bins that this thread scans
     const Bins bins(range, reach);
 #pragma unroll
-    for (int i = 0; i < EACH; ++i) shared.low_words[first + i] = shared.high_words[first + i] = 0;
+    for (int i = 0; i < BINS; i += THREADS) shared.low_words[i + threadIdx.x] = shared.high_words[i + threadIdx.x] = 0;
     __syncthreads();
     fill(bins, [&](Key key) {
       if (range.holds(key)) add(bins.of(key), weights(goal).mass(logit_of(key)));
     });
+    __syncthreads();
+    shared.groups.fill(BINS, [&](int bin) { return in_bin(shared, bin); });
     among.sync();
-    u64 sums[EACH];
+    if (warp() == 0) {
+      const auto over_team = [&](auto value) {
+        u64 sum = value(shared);
 #pragma unroll
-    for (int i = 0; i < EACH; ++i) sums[i] = u64(shared.high_words[first + i]) << 32 | shared.low_words[first + i];
-#pragma unroll 4
-    for (int other = 1; other < among.size; ++other) {
-      const Shared& theirs = remote(shared, among.rank ^ other);
-#pragma unroll
-      for (int i = 0; i < EACH; ++i) sums[i] += u64(theirs.high_words[first + i]) << 32 | theirs.low_words[first + i];
+        for (int other = 1; other < 8; ++other)
+          if (other < among.size) sum += value(remote(shared, among.rank ^ other));
+        return sum;
+      };
+      const u64 sum = over_team([](const Shared& of) { return of.groups.sums[lane()]; });
+      const int bin = Groups::pick(BINS, sum, goal.point, [&](int bin) {
+        return over_team([&](const Shared& of) { return in_bin(of, bin); });
+      });
+      shared.range = bin < 0 ? Range{range.low, range.low - 1} : bins[bin], shared.point = goal.point;
     }
-#pragma unroll
-    for (int i = 0; i < EACH; ++i) shared.bins[first + i] = sums[i];
-    const Located bin = block.locate(shared.bins, BINS, ~0ull, [&](u64) { return goal.left; });
-    if (among.size > 1) among.sync();  // the others have read this histogram
-    range = bin.index < 0 ? Range{range.low, range.low - 1} : bins[bin.index];
-    goal.left -= bin.before;
+    among.sync();
+    range = shared.range, goal.point = shared.point;
   }
 
   __device__ void reset() {
@@ -93,12 +85,15 @@ struct Search {
     __syncthreads();
   }
 
-  // Lists those of this block's tiles that reach `low`, and clears their tallies. Returns their count.
-  __device__ int activate(Key low) {
+  // Lists those of this block's tiles that reach `low`, and clears their tallies. Returns their count. A pass starts
+  // where the one before ended, since that is what L2 still holds.
+  __device__ int activate(Key low, bool backwards) {
     reset();
-    EACH_STEP(tile, team.rank * span + threadIdx.x, min((team.rank + 1) * span, tiles), THREADS) {
-      tallies[tile] = 0;
-      if (key_of(tops[tile], tile * WIDTH) >= low) active[atomicAdd(&shared.found.tiles, 1)] = tile;
+    const int begin = team.rank * span, count = min(span, s.tiles - begin);
+    EACH_THREAD(i, count) {
+      const int tile = begin + (backwards ? count - 1 - i : i);
+      s.tallies[tile] = 0;
+      if (key_of(s.tops[tile], tile * WIDTH) >= low) s.active[atomicAdd(&shared.found.tiles, 1)] = tile;
     }
     __syncthreads();
     return shared.found.tiles;
@@ -114,10 +109,10 @@ struct Search {
         if (!bins.density) return z.between(low, high);
 #pragma unroll
         for (int i = 0; i < PER_LANE; ++i)
-          if (z[i] >= low && z[i] <= high) add(bins.of_logit(z[i]), weight.mass(z[i]));
+          add(z[i] >= low & z[i] <= high ? bins.of_logit(z[i]) : BINS + lane(), weight.mass(z[i]));
         return 0u;
       };
-      row.walk(active, count, visit, [&](int token, float z) { add_key(key_of(z, token)); });
+      s.row.walk(s.active, count, visit, [&](int token, float z) { add_key(key_of(z, token)); });
     });
   }
 
@@ -127,30 +122,29 @@ struct Search {
     u32 least = ~0u, most = 0;
     u64 mine = 0;
     const auto visit = [&](int tile, const Run<PER_LANE>& z) {
-      if (tops[tile] > high) {
-        u64 tally = 0;
+      u64 sum = 0;
+      u32 tokens = 0;
 #pragma unroll
-        for (int i = 0; i < PER_LANE; ++i) tally += z[i] > high ? ONE_TOKEN + softmax.mass(z[i]) : 0;
-        mine += tally, tally = warp_sum(tally);
-        if (lane() == 0) tallies[tile] = tally;
-      }
+      for (int i = 0; i < PER_LANE; ++i) sum += s.softmax.mass(z[i] > high ? z[i] : MINUS_INF), tokens += z[i] > high;
+      mine += sum += tokens * ONE_TOKEN;
+      // A tile's tally has 53 bits, so two words will do.
+      const u64 upper = __reduce_add_sync(ALL_LANES, u32(sum >> 24));
+      sum = (upper << 24) + __reduce_add_sync(ALL_LANES, u32(sum) % (1 << 24));
+      if (lane() == 0) s.tallies[tile] = sum;
       return z.between(low, high);
     };
-    row.walk(active, count, visit, [&](int token, float z) {
+    s.row.walk(s.active, count, visit, [&](int token, float z) {
       const Key key = key_of(z, token);
       if (key > range.high) {  // a tie
-        add_atomically(tallies[token / WIDTH], ONE_TOKEN + softmax.mass(z)), mine += ONE_TOKEN + softmax.mass(z);
+        add_atomically(s.tallies[u32(token) / WIDTH], tally(z)), mine += tally(z);
       } else if (key >= range.low) {
-        const u32 at = atomicAdd(&shared.found.members, 1);
-        if (at < LISTED) shared.mine[at] = key;
+        if (const u32 at = atomicAdd(&shared.found.members, 1); at < LISTED) shared.mine[at] = key;
         least = min(least, ordered(z)), most = max(most, ordered(z));
       }
     });
     report(least, most);
-    if (__any_sync(ALL_LANES, mine != 0)) {
-      mine = warp_sum(mine);
-      if (lane() == 0) add_atomically(shared.found.above, mine);
-    }
+    mine = warp_sum(mine);
+    if (lane() == 0) add_atomically(shared.found.above, mine);
     team.sync();
 
     const Found found = lane() < team.size ? remote(shared.found, lane()) : Found{0, 0, ~0u, 0, 0};
@@ -162,8 +156,8 @@ struct Search {
       const int before = __reduce_add_sync(ALL_LANES, lane() < from ? found.members : 0);
       EACH_STEP(i, team.place(), members, team.step()) shared.list[before + i] = remote(shared.mine[i], from);
       if (team.rank == 0 && from > 0)
-        EACH_STEP(i, from * span + team.place(), min((from + 1) * span, tiles), team.step())
-          tallies[i] = remote(tallies[i], from);
+        EACH_STEP(i, from * span + team.place(), min((from + 1) * span, s.tiles), team.step())
+          s.tallies[i] = remote(s.tallies[i], from);
     }
     team.sync();
     return listed <= LISTED;
@@ -174,22 +168,12 @@ struct Search {
     if (lane() == 0 && most) atomicMin(&shared.found.least, least), atomicMax(&shared.found.most, most);
   }
 
-  // Leaves a list that holds the cut. `floor` is a logit below which the tiles' maxima are of no interest.
-  __device__ void list_around(Range& range, Goal& goal, float floor) {
-    bool promising = range.empty() || tiles * WIDTH <= LISTED;
-    if (!range.empty()) {
-      // Each maximum is some token's logit, so the tokens reach the goal no later than the maxima do.
-      Range bound{max(range.low, lowest_key(floor)), range.high};
-      Goal by_maxima = goal;
-      narrow(Team{0, 1}, bound, by_maxima, REACH, [&](const Bins&, auto add_key) {
-        EACH_THREAD(tile, tiles) add_key(lowest_key(tops[tile]));
-      });
-      if (!bound.empty()) range.low = bound.low, promising = true;
-    }
+  // Leaves a list that holds the cut. A range that is `promising` is likely to fit as it is.
+  __device__ void list_around(Range& range, Goal& goal, bool promising) {
 #pragma unroll 1
     for (float reach = REACH;; promising = !promising) {
-      const int count = activate(range.low);
-      if (!promising) narrow_by_row(range, goal, reach, count), reach = NO_REACH;
+      const int count = activate(range.low, !promising);
+      if (!promising) narrow_by_row(range, goal, reach, count), reach = LARGEST;
       else if (collect(range, count)) return;
     }
   }
@@ -200,48 +184,61 @@ struct Search {
 #pragma unroll 1
     while (true) {
       reset();
-      if (threadIdx.x == 0) shared.cut = range.low;
       u32 least = ~0u, most = 0;
       EACH_THREAD(i, listed) {
         const Key key = shared.list[i];
         if (!range.holds(key)) continue;
-        const u32 at = atomicAdd(&shared.found.members, 1);
-        if (at < FEW) shared.few[at] = {key, weights(goal).mass(logit_of(key))};
+        if (const u32 at = atomicAdd(&shared.found.members, 1); at < 32) shared.mine[at] = key;
         least = min(least, u32(key >> 32)), most = max(most, u32(key >> 32));
       }
-      if (listed > FEW) report(least, most);
+      report(least, most);
       __syncthreads();
-      if ((members = shared.found.members) <= FEW) break;
+      if ((members = shared.found.members) <= 32) break;
       range.tighten(shared.found.least, shared.found.most);
-      narrow(Team{0, 1}, range, goal, NO_REACH, [&](const Bins&, auto add_key) {
+      narrow(Team{0, 1}, range, goal, LARGEST, [&](const Bins&, auto add_key) {
         EACH_THREAD(i, listed) add_key(shared.list[i]);
       });
     }
-    constexpr int LANES = THREADS / FEW;  // that share a token
-    if (warp() * 32 / LANES < members) {
-      const ulonglong2 mine = shared.few[threadIdx.x / LANES];
+    if (warp() == 0) {
+      const Key key = shared.mine[lane()];
+      const u64 weight = lane() < members ? weights(goal).mass(logit_of(key)) : 0;
       u64 before = 0;
-#pragma unroll 4
-      for (int i = lane() % LANES; i < members; i += LANES) before += shared.few[i].x > mine.x ? shared.few[i].y : 0;
-#pragma unroll
-      for (int step = 1; step < LANES; step *= 2) before += __shfl_xor_sync(ALL_LANES, before, step);
-      if (threadIdx.x / LANES < members && goal.left - 1 - before < mine.y) shared.cut = mine.x;
+      EACH_STEP(i, 0, members, 1) {
+        const u64 other = __shfl_sync(ALL_LANES, weight, i);
+        if (shared.mine[i] > key) before += other;
+      }
+      const u32 found = __ballot_sync(ALL_LANES, goal.point - before < weight);
+      shared.range.low = found ? shared.mine[__ffs(found) - 1] : range.low;
     }
     __syncthreads();
-    return shared.cut;
+    return shared.range.low;
   }
 
-  __device__ u64 mass_from(Key cut) {
-    u64 mass = 0;
-    EACH_THREAD(i, listed) mass += shared.list[i] >= cut ? softmax.mass(logit_of(shared.list[i])) : 0;
-    return (above & MASS) + block.sum(mass);
-  }
-
-  // Completes the tallies with the listed tokens that are kept.
-  __device__ void tally_from(Key cut) {
+  // Returns the cut of all the filters. No kept token lies below the bound.
+  __device__ Key cut(Bound bound, float by_min_p) {
+    const Filters& f = s.filters;
+    const Key highest = key_of(s.softmax.top, 0);
+    Key cut = lowest_key(bound.floor);
+    bool again = false;
+#pragma unroll 1
+    for (int by_mass = !f.top_k; by_mass <= (f.top_p < 1 || !f.top_k); ++by_mass, again = true) {
+      Goal goal{bool(by_mass), by_mass ? f.goal(s.mass) - 1 : f.top_k - 1};
+      if (again) {
+        u64 mass = 0;
+        EACH_THREAD(i, listed) mass += shared.list[i] >= cut ? s.softmax.mass(logit_of(shared.list[i])) : 0;
+        mass = block.sum(mass) + (above & MASS);
+        goal.point = f.goal(mass) - 1;
+        cut = max(cut, lowest_key(fmaxf(by_min_p, f.by_top_p(s.softmax, mass, s.row.vocab))));
+      }
+      Range range{cut, by_mass && f.top_p == 1 ? cut - 1 : highest};  // min-p alone needs no search
+      if (!again || above) list_around(range, goal, range.empty() || bound.count < min(s.tiles, THREADS) * 7 / 8);
+      cut = cut_in_list(range, goal);
+    }
     EACH_THREAD(i, listed) {
       const Key key = shared.list[i];
-      if (key >= cut) add_atomically(tallies[u32(token_of(key)) / WIDTH], ONE_TOKEN + softmax.mass(logit_of(key)));
+      if (key >= cut) add_atomically(s.tallies[u32(token_of(key)) / WIDTH], tally(logit_of(key)));
     }
+    __syncthreads();
+    return cut;
   }
 };

@@ -33,6 +33,13 @@ def test_values_and_gradients(path, linear, size):
 
 
 @each_path
+def test_tokens_that_most_rows_keep(path):
+    hidden, weight, target, support = inputs(path, True, rows=530, size=3, vocab=9, depth=16)
+    support[:, 0], support[:300, 2] = 4, 8
+    assert_right(path, hidden, weight, target, path.randn(9), support=support)
+
+
+@each_path
 @each_op
 def test_with_every_option(path, linear):
     x, weight, target, support = inputs(path, linear, rows=12, vocab=90, depth=1032)

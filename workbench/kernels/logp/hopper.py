@@ -78,4 +78,7 @@ def run(job: Job) -> None:
     )
     out = jit.NO_TENSOR_MAP if job.out is None or arguments.stored == 0 else jit.tensor_map(job.out, 16)
     maps = jit.tensor_map(job.hidden, BM), jit.tensor_map(job.weight, BN // 2), out
-    kernel.launch(backends.multiprocessors(kernel.device) // cluster * cluster, cluster, maps, arguments)
+    clusters, tiles = backends.multiprocessors(kernel.device) // cluster, -(-job.columns // BN)
+    if blocks == 1:  # memory bounds it then, so fewer clusters cost nothing, and a thin last wave would
+        clusters = -(-tiles // -(-tiles // clusters))
+    kernel.launch(clusters * cluster, cluster, maps, arguments)

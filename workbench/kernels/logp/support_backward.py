@@ -4,6 +4,7 @@ For the weight gradient, the entries are sorted by token, so that each row of it
 """
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -15,6 +16,8 @@ from workbench.kernels.logp.support_forward import BLOCK, VARYING, arguments, me
 from workbench.kernels.logp.tiles import Backend
 
 ENTRIES = tl.constexpr(8)  # rows that a program has in flight
+RUN = tl.constexpr(256)
+MATRIX = "inner", "outer_stride", "inner_stride", "size"
 
 
 @kernel(*VARYING, "of_logp", "of_entropy")
@@ -42,33 +45,79 @@ def _support_gradient(
         tl.store(out + row.to(tl.int64) * vocab + token, gradient, member)
 
 
-@kernel("inner", "outer_stride", "inner_stride", "size", "limit")
-def _weighted_rows(
-    matrix: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, depth: Int,
-    weights: Ptr, index: Ptr, size: Int, starts: Ptr | None, limit: Int, out: Ptr | None, sums: Ptr | None,
-) -> None:  # fmt: skip
-    """Without `starts`, a row of `out` has `size` entries, and `index` holds their rows of `matrix`. With it, a row
-    has the entries that `index` lists from its start on, and each brings the row that it came from."""
-    line, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
-    if starts is not None:
-        begin, end = tl.load(starts + line), tl.load(starts + line + 1)
-    else:
-        begin, end = line * size, (line + 1) * size
+@triton.jit
+def _sum_entries(
+    matrix: Ptr, inner: Int, outer_stride: Int, inner_stride: Int, step: Int, ALIGN: tl.constexpr, depth: Int,
+    weights: Ptr, index: Ptr, size: Int, limit: Int, begin: Val, end: Val, BY_TOKEN: tl.constexpr,
+) -> tuple[Val, Val]:  # fmt: skip
+    """The sum of the entries' rows of `matrix` times their weights, and of the weights alone. `index` holds an entry's
+    row. BY_TOKEN, it holds a place in the supports instead, which tells both the weight and the row."""
+    column = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
     total, plain = tl.zeros((DEPTH,), tl.float32), tl.zeros((ENTRIES,), tl.float32)
     for start in range(begin, end, ENTRIES):
         entry = start + tl.arange(0, ENTRIES)
         listed = tl.load(index + entry, entry < end, limit)
-        live = listed < limit
-        row = listed if starts is None else listed // size
-        weight = tl.load(weights + (entry if starts is None else listed), live, 0.0)
+        live, row = listed < limit, listed // size if BY_TOKEN else listed
+        weight = tl.load(weights + (listed if BY_TOKEN else entry), live, 0.0)
+        offset = row_offset(row.to(tl.int32), inner, outer_stride, inner_stride, ALIGN)
+        total += tl.sum(weight[:, None] * load_rows(matrix, offset, column, step, live, depth), 0)
         plain += weight
-        if out is not None:
-            offset = row_offset(row.to(tl.int32), inner, outer_stride, inner_stride, ALIGN)
-            total += tl.sum(weight[:, None] * load_rows(matrix, offset, column, step, live, depth), 0)
-    if out is not None:
-        tl.store(out + line * depth + column, total, column < depth)
-    if sums is not None:
-        tl.store(sums + line, tl.sum(plain, 0), tl.program_id(1) == 0)
+    return total, tl.sum(plain, 0)
+
+
+@kernel(*MATRIX, "vocab")
+def _support_hidden(
+    weight: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, depth: Int,
+    of_z: Ptr, tokens: Ptr, size: Int, vocab: Int, out: Ptr,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
+    total, _ = _sum_entries(
+        weight, inner, outer_stride, inner_stride, step, ALIGN, depth, of_z, tokens, size, vocab, row * size,
+        (row + 1) * size, False,
+    )  # fmt: skip
+    tl.store(out + row * depth + column, total, column < depth)
+
+
+@kernel(*MATRIX, "entries")
+def _support_runs(
+    hidden: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, depth: Int,
+    of_z: Ptr, order: Ptr, size: Int, entries: Int, ascending: Ptr, vocab: Int, runs: Ptr, plain_runs: Ptr,
+) -> None:  # fmt: skip
+    """Sums each RUN entries that have one token. A common word is in most rows' supports: too many for one program."""
+    run, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
+    token = tl.load(ascending + run * RUN)
+    if (token < vocab) & (token == tl.load(ascending + run * RUN + RUN - 1)):
+        total, plain = _sum_entries(
+            hidden, inner, outer_stride, inner_stride, step, ALIGN, depth, of_z, order, size, entries, run * RUN,
+            (run + 1) * RUN, True,
+        )  # fmt: skip
+        tl.store(runs + run * depth + column, total, column < depth)
+        tl.store(plain_runs + run, plain, tl.program_id(1) == 0)
+
+
+@kernel(*MATRIX, "entries")
+def _support_weight(
+    hidden: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, depth: Int,
+    of_z: Ptr, order: Ptr, size: Int, entries: Int, starts: Ptr, runs: Ptr, plain_runs: Ptr, of_weight: Ptr | None,
+    of_bias: Ptr | None,
+) -> None:  # fmt: skip
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
+    begin, end = tl.load(starts + token), tl.load(starts + token + 1)
+    first, last = tl.cdiv(begin, RUN), end // RUN  # its whole runs
+    total, plain = tl.zeros((DEPTH,), tl.float32), 0.0
+    for run in range(first, last):
+        total += tl.load(runs + run * depth + column, column < depth)
+        plain += tl.load(plain_runs + run)
+    for part in range(tl.where(first < last, 2, 1)):  # the entries before those runs, and after
+        rows, weights = _sum_entries(
+            hidden, inner, outer_stride, inner_stride, step, ALIGN, depth, of_z, order, size, entries,
+            tl.where(part == 0, begin, last * RUN), tl.where((part == 0) & (first < last), first * RUN, end), True,
+        )  # fmt: skip
+        total, plain = total + rows, plain + weights
+    if of_weight is not None:
+        tl.store(of_weight + token * depth + column, total, column < depth)
+    if of_bias is not None:
+        tl.store(of_bias + token, plain, tl.program_id(1) == 0)
 
 
 def backward(
@@ -94,10 +143,12 @@ def backward(
         return
     parts = -(-depth // DEPTH.value)
     if of_x is not None:
-        _weighted_rows[(p.rows, parts)](*addressing(p.weight), depth, of_z, tokens, size, None, p.vocab, of_x, None)
+        _support_hidden[(p.rows, parts)](*addressing(p.weight), depth, of_z, tokens, size, p.vocab, of_x)
     if of_weight is not None or of_bias is not None:
         ascending, order = tokens.sort(stable=True)
         starts = torch.searchsorted(ascending, torch.arange(p.vocab + 1, dtype=torch.int32, device=order.device))
-        _weighted_rows[(p.vocab, 1 if of_weight is None else parts)](
-            *addressing(p.x), depth, of_z, order, size, starts, len(order), of_weight, of_bias
-        )
+        count, parts = len(order) // RUN.value, 1 if of_weight is None else parts
+        entries = *addressing(p.x), depth, of_z, order, size, len(order)
+        runs = of_z.new_empty((count + 1, depth)), of_z.new_empty(count + 1)
+        _support_runs[(count, parts)](*entries, ascending, p.vocab, *runs)
+        _support_weight[(p.vocab, parts)](*entries, starts, *runs, of_weight, of_bias)

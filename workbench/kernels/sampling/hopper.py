@@ -12,10 +12,8 @@ from workbench.kernels.logp.problem import as_rows
 from workbench.kernels.sampling.problem import Problem, Sample, Settings, Slab
 
 THREADS, WIDTH = 512, 128
-RESIDENT = 1024 // THREADS  # blocks on a multiprocessor
 LARGEST_CLUSTER = 8
 SHARE = 8192  # logits; a block with fewer is not worth its place in a cluster
-CACHED_BYTES = 20 << 20  # of rows in flight, which a search then finds in L2
 
 
 class _Setting(ctypes.Structure):
@@ -53,19 +51,19 @@ def _kernel(device: int, dtype: torch.dtype, summarised: bool, width: int, vocab
     return jit.load("sample", defines(dtype, summarised, width), device, THREADS, -(-vocab // width) * tile_bytes)
 
 
-def cluster_size(rows: int, vocab: int, row_bytes: int, s: Settings, blocks: int) -> int:
-    """Blocks a row: enough to fill the card's `blocks`. The result does not depend on it."""
+def cluster_size(rows: int, vocab: int, s: Settings, multiprocessors: int) -> int:
+    """Blocks a row: enough to fill the card. The result does not depend on it."""
     searches_row = isinstance(s.top_k, Tensor) or not 0 < s.top_k <= 256
     searches_row &= any(isinstance(value, Tensor) or value != off for value, off in zip(s[1:4], (0, 1, 0), strict=True))
-    at_once = min(rows, max(CACHED_BYTES // row_bytes, 1)) if searches_row else rows
-    return min(1 << max(min(blocks // at_once, vocab // SHARE), 1).bit_length() - 1, LARGEST_CLUSTER)
+    wanted = max(multiprocessors // rows, 2 if searches_row else 1)
+    return min(1 << max(min(wanted, vocab // SHARE), 1).bit_length() - 1, LARGEST_CLUSTER)
 
 
 def _launch(p: Problem, out: Sample, logits: Tensor, slab: Slab | None) -> None:
     device, (outer, inner, vocab) = logits.device.index, logits.shape
-    width, blocks = WIDTH if slab is None else slab.width, RESIDENT * backends.multiprocessors(device)
+    width = WIDTH if slab is None else slab.width
     kernel = _kernel(device, logits.dtype, slab is not None, width, vocab)
-    cluster = cluster_size(outer * inner, vocab, vocab * logits.itemsize, p.settings, blocks)
+    cluster = cluster_size(outer * inner, vocab, p.settings, backends.multiprocessors(device))
     arguments = _Arguments(
         logits.data_ptr(),
         None if slab is None else slab.summaries.data_ptr(),
