@@ -1,4 +1,4 @@
-// One row of logits in global memory, in tiles of WIDTH tokens, and the pass that sums up each tile.
+// One row of logits in global memory, in tiles of WIDTH tokens, and the passes over it.
 // The includer defines WIDTH, and BF16 and FP16 as 0 or 1. With neither, the logits are fp32.
 #pragma once
 #include "collectives.cuh"
@@ -9,10 +9,8 @@ using Element = unsigned short;
 using Element = u32;
 #endif
 
-constexpr int PER_WORD = 4 / sizeof(Element), PER_LANE = WIDTH / 32, IN_FLIGHT = 4;
+constexpr int PER_WORD = 4 / sizeof(Element);
 constexpr Element ABSENT = BF16 ? 0xff80 : FP16 ? 0xfc00 : 0xff800000;  // -inf
-
-static_assert(IN_FLIGHT * PER_LANE <= 32, "a lane marks its logits in one word");
 
 __device__ inline float unpack(u32 word, int half) {
   if (!FP16) return __uint_as_float(!BF16 ? word : half ? word & 0xffff0000 : word << 16);
@@ -32,70 +30,88 @@ __device__ inline u32 extreme(u32 a, u32 b) {
   return BF16 || FP16 ? a : __float_as_uint(LARGER ? fmaxf(x, y) : fminf(x, y));
 }
 
-// N neighbouring logits, which one instruction loads where it can.
-template <int N>
-struct alignas(N / PER_WORD % 4 ? 8 : 16) Run {
-  u32 words[N / PER_WORD];
+// A lane's share of a tile that LANES lanes hold: RUNS runs of neighbouring logits, each of which is one load.
+template <int LANES, int RUNS>
+struct Share {
+  static constexpr int RUN = WIDTH / LANES / RUNS, SIZE = RUN * RUNS, WORDS = RUN / PER_WORD;
+  static_assert(SIZE <= 32 && WORDS % 2 == 0, "a lane marks its logits in one word, and loads 8 bytes or more");
+  struct alignas(WORDS % 4 ? 8 : 16) Run {
+    u32 words[WORDS];
+  };
+  Run runs[RUNS];
 
-  __device__ float operator[](int i) const { return unpack(words[i / PER_WORD], i % PER_WORD); }
+  __device__ u32 word(int i) const { return runs[i / WORDS].words[i % WORDS]; }
+  __device__ float operator[](int i) const { return unpack(word(i / PER_WORD), i % PER_WORD); }
+  __device__ static int token(int tile, u32 i) { return tile * WIDTH + (i / RUN * LANES + lane() % LANES) * RUN + i % RUN; }
 
-  // A bit for each from `low` to `high`.
+  // A bit for each logit from `low` to `high`.
   __device__ u32 between(float low, float high) const {
     u32 bits = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) bits |= ((*this)[i] >= low && (*this)[i] <= high) << i;
+    for (int i = 0; i < SIZE; ++i) bits += (*this)[i] >= low & (*this)[i] <= high ? 1u << i : 0;
     return bits;
   }
+
+  template <class T>
+  __device__ static T sum(T x) {
+#pragma unroll
+    for (int step = 1; step < LANES; step *= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
+    return x;
+  }
 };
+
+// A pass gives a tile to a few lanes with up to 64 bytes each. With a warp a tile, its sums across lanes and its one
+// chain of dependent instructions made a pass three times slower.
+constexpr int STRIPE_RUNS = WIDTH % 3 ? 4 : 3, STRIPE_LANES = WIDTH * sizeof(Element) / 16 / STRIPE_RUNS;
+constexpr int STRIPE_TILES = 32 / STRIPE_LANES;  // a warp's
+using Stripe = Share<STRIPE_LANES, STRIPE_RUNS>;
+using InOrder = Share<32, 1>;
 
 struct LogitRow {
   const Element* base;
   long long step;
   int vocab;
 
+  __device__ float operator[](int token) const { return unpack(__ldg(base + token * step), 0); }
+
   // Past the row's end they are -inf.
-  template <int N, int RUNS>
-  __device__ void load(Run<N> (&runs)[RUNS], const int (&firsts)[RUNS]) const {
-    int last = firsts[0];
+  template <int LANES, int RUNS>
+  __device__ void load(Share<LANES, RUNS>& z, int tile) const {
+    const int first = z.token(tile, 0);
+    __builtin_assume(__isGlobal(base));
+    if (step == 1 && u64(base) % 16 == 0 && (tile + 1) * WIDTH <= vocab) {
+      using Run = typename Share<LANES, RUNS>::Run;
 #pragma unroll
-    for (int r = 1; r < RUNS; ++r) last = max(last, firsts[r]);
-    if (step == 1 && u64(base) % 16 == 0 && last + N <= vocab) {
-#pragma unroll
-      for (int r = 0; r < RUNS; ++r) runs[r] = *reinterpret_cast<const Run<N>*>(base + firsts[r]);
+      for (int r = 0; r < RUNS; ++r) z.runs[r] = reinterpret_cast<const Run*>(base + first)[r * LANES];
       return;
     }
+    const Element* from = base + first * step;
 #pragma unroll
-    for (int r = 0; r < RUNS; ++r) {
-      const Element* from = base + firsts[r] * step;
-#pragma unroll
-      for (int i = 0; i < N; ++i, from += step) {
-        const u32 bits = firsts[r] + i < vocab ? *from : ABSENT;
-        u32& word = runs[r].words[i / PER_WORD];
-        word = i % PER_WORD ? word | bits << 16 : bits;
-      }
+    for (int i = 0; i < z.SIZE; ++i) {
+      const u32 bits = i / z.RUN * LANES * z.RUN + i % z.RUN < vocab - first ? *from : ABSENT;
+      u32& word = z.runs[i / z.RUN].words[i % z.RUN / PER_WORD];
+      word = i % PER_WORD ? word | bits << 16 : bits;
+      from += (i + 1) % z.RUN ? step : ((LANES - 1) * z.RUN + 1) * step;
     }
   }
 
-  // A warp a tile. visit(tile, the lane's logits) returns a bit for each that needs more, which is then given to
-  // marked(token, its logit). That keeps rare work out of the unrolled code.
+  // Over the listed tiles. visit(tile, stripe) returns a bit for each logit that needs more, which then goes to
+  // marked(token, logit): that keeps rare work out of the unrolled code. Lanes past the list's end get -inf as tile -1.
   template <class Visit, class Marked>
   __device__ void walk(const unsigned short* tiles, int count, Visit visit, Marked marked) const {
-    EACH_STEP(at, warp(), count, IN_FLIGHT * WARPS) {
-      Run<PER_LANE> runs[IN_FLIGHT];
-      int firsts[IN_FLIGHT];
+    EACH_STEP(first, warp() * STRIPE_TILES, count, WARPS * STRIPE_TILES) {
+      const int at = first + lane() / STRIPE_LANES, tile = at < count ? tiles[at] : -1;
+      Stripe z;
 #pragma unroll
-      for (int r = 0; r < IN_FLIGHT; ++r) firsts[r] = tiles[min(at + r * WARPS, count - 1)] * WIDTH + lane() * PER_LANE;
-      load(runs, firsts);
-      u32 marks = 0;
-#pragma unroll
-      for (int r = 0; r < IN_FLIGHT; ++r)
-        if (at + r * WARPS < count) marks |= visit(u32(firsts[r]) / WIDTH, runs[r]) << r * PER_LANE;
+      for (int i = 0; i < z.SIZE / PER_WORD; ++i)
+        z.runs[i / z.WORDS].words[i % z.WORDS] = PER_WORD == 2 ? ABSENT * 0x10001u : ABSENT;
+      if (tile >= 0) load(z, tile);
+      u32 marks = visit(tile, z);
       __syncwarp();
 #pragma unroll 1
       for (; marks; marks &= marks - 1) {
-        const u32 bit = __ffs(marks) - 1;
-        const int token = tiles[at + bit / PER_LANE * WARPS] * WIDTH + lane() * PER_LANE + bit % PER_LANE;
-        marked(token, unpack(base[token * step], 0));
+        const int token = z.token(tile, __ffs(marks) - 1);
+        marked(token, (*this)[token]);
       }
     }
   }
@@ -107,47 +123,23 @@ struct Summary {
   u32 finite;
 };
 
-// The first pass gives a tile to a few lanes with 64 bytes each, since shuffles would otherwise outnumber the sums.
-struct Stripe {
-  static constexpr int RUN = 16 / sizeof(Element), LANES = 128 / (IN_FLIGHT * RUN), TILES = 32 / LANES;
-  Run<RUN> runs[IN_FLIGHT];
-
-  // A warp's TILES tiles from `first` on.
-  __device__ void load(const LogitRow& row, int first) {
-    int firsts[IN_FLIGHT];
+__device__ inline Summary summarise(const Stripe& z, float scale) {
+  u32 most = z.word(0), least = most;
 #pragma unroll
-    for (int r = 0; r < IN_FLIGHT; ++r) firsts[r] = (first + lane() / LANES) * WIDTH + (r * LANES + lane() % LANES) * RUN;
-    row.load(runs, firsts);
+  for (int i = 1; i < z.SIZE / PER_WORD; ++i) most = extreme<true>(most, z.word(i)), least = extreme<false>(least, z.word(i));
+  Summary tile{fmaxf(fmaxf(unpack(most, 0), unpack(most, 1)), MINUS_INF), 0, WIDTH};  // never NaN: the total is
+#pragma unroll
+  for (int step = 1; step < STRIPE_LANES; step *= 2) tile.top = fmaxf(tile.top, __shfl_xor_sync(ALL_LANES, tile.top, step));
+  const float origin = fmaxf(tile.top, -LARGEST);
+  float totals[2] = {};
+#pragma unroll
+  for (int i = 0; i < z.SIZE; ++i) totals[i % 2] += exp2_fast((z[i] - origin) * scale);
+  tile.total = z.sum(totals[0] + totals[1]);
+  if (__any_sync(ALL_LANES, fminf(unpack(least, 0), unpack(least, 1)) == MINUS_INF)) {
+    u32 finite = 0;
+#pragma unroll
+    for (int i = 0; i < z.SIZE; ++i) finite += z[i] > MINUS_INF;
+    tile.finite = z.sum(finite);
   }
-
-  __device__ Summary summarise(float scale) const {
-    u32 most = runs[0].words[0], least = most;
-#pragma unroll
-    for (int i = 1; i < 4 * IN_FLIGHT; ++i) {
-      most = extreme<true>(most, runs[i / 4].words[i % 4]);
-      least = extreme<false>(least, runs[i / 4].words[i % 4]);
-    }
-    Summary tile{fmaxf(fmaxf(unpack(most, 0), unpack(most, 1)), MINUS_INF), 0, WIDTH};  // never NaN: the total is
-#pragma unroll
-    for (int step = 1; step < LANES; step *= 2) tile.top = fmaxf(tile.top, __shfl_xor_sync(ALL_LANES, tile.top, step));
-    const float origin = fmaxf(tile.top, -LARGEST);
-    float totals[2] = {};
-#pragma unroll
-    for (int i = 0; i < RUN * IN_FLIGHT; ++i) totals[i % 2] += exp2_fast((runs[i / RUN][i % RUN] - origin) * scale);
-    tile.total = lanes_sum(totals[0] + totals[1]);
-    if (__any_sync(ALL_LANES, fminf(unpack(least, 0), unpack(least, 1)) == MINUS_INF)) {
-      u32 finite = 0;
-#pragma unroll
-      for (int i = 0; i < RUN * IN_FLIGHT; ++i) finite += runs[i / RUN][i % RUN] > MINUS_INF;
-      tile.finite = lanes_sum(finite);
-    }
-    return tile;
-  }
-
-  template <class T>
-  __device__ static T lanes_sum(T x) {
-#pragma unroll
-    for (int step = 1; step < LANES; step *= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
-    return x;
-  }
-};
+  return tile;
+}

@@ -125,8 +125,8 @@ __device__ inline void finish_row(float* z, const Arguments& p, int row, bool li
   if (REDUCE) {
     constexpr int PLANES = ENTROPY || LOGITS ? 3 : 2;
     const float total = quad_sum(totals[0] + totals[1]), moment = PLANES == 3 ? quad_sum(moments[0] + moments[1]) : 0;
-    if (live && quad < PLANES)
-      p.partials[(quad * tiles + tile) * p.pitch + row] = quad == 0 ? top : quad == 1 ? total : moment;
+    const int place = LOGITS ? (row * tiles + tile) * 4 + quad : (quad * tiles + tile) * p.pitch + row;
+    if (live && quad < PLANES) p.partials[place] = quad == 0 ? top : quad == 1 ? total : moment;
   }
 }
 

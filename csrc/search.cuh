@@ -26,7 +26,7 @@ struct Search {
     Groups groups;
     Found found;
     Range range;
-    u64 point;
+    Key cut;
   };
 
   Shared& shared;
@@ -40,44 +40,77 @@ struct Search {
   __device__ Softmax weights(const Goal& goal) const { return goal.by_mass ? s.softmax : Softmax{0, 0, 1}; }
   __device__ u64 tally(float z) const { return ONE_TOKEN + s.softmax.mass(z); }
 
-  __device__ void add(int bin, u64 weight) {
-    atomicAdd(&shared.low_words[bin], u32(weight) % (1 << LOW_BITS));
-    atomicAdd(&shared.high_words[bin], u32(weight >> LOW_BITS));
-  }
-
   __device__ static u64 in_bin(const Shared& of, int bin) {
     return (u64(of.high_words[bin]) << LOW_BITS) + of.low_words[bin];
   }
 
-  // Narrows the range to one bin of the histogram that `fill` makes, or to nothing if the goal is out of reach.
-  template <class Fill>
-  __device__ void narrow(Team among, Range& range, Goal& goal, float reach, Fill fill) {
-    const Bins bins(range, reach);
+  // The atomic sums bound this pass, so it takes one a token: masses are rounded to the high word. Bins of equal width
+  // need no keys either, since a first range holds all ties at its top, and more ties at its bottom do no harm.
+  __device__ void fill_roughly(const Bins& bins, const Goal& goal, const Stripe& z) {
+    const float low = logit_of(bins.range.low);
+    const Softmax weight = weights(goal);
+    const float unit = goal.by_mass ? weight.unit / (1 << LOW_BITS) : 1;
+    u32* words = goal.by_mass ? shared.high_words : shared.low_words;
+#pragma unroll
+    for (int i = 0; i < z.SIZE; ++i)
+      atomicAdd(words + (z[i] >= low ? bins.of_logit(z[i]) : BINS + lane()), __float2uint_rn(weight.exponential(z[i]) * unit));
+  }
+
+  // Narrows the range to the bins that can hold the goal's point, or to nothing if it is out of reach. The histogram
+  // is over the list, or over `count` active tiles. `first` says that the range still reaches the row's top.
+  __device__ void narrow(Range& range, const Goal& goal, bool in_list, int count, bool first) {
+    const Team among = in_list ? Team{0, 1} : team;
+    const Bins bins(range, first ? REACH : LARGEST);
+    const bool rough = first && !in_list && bins.density;
 #pragma unroll
     for (int i = 0; i < BINS; i += THREADS) shared.low_words[i + threadIdx.x] = shared.high_words[i + threadIdx.x] = 0;
     __syncthreads();
-    fill(bins, [&](Key key) {
-      if (range.holds(key)) add(bins.of(key), weights(goal).mass(logit_of(key)));
-    });
+    const auto add = [&](Key key) {
+      if (!range.holds(key)) return;
+      const u64 weight = weights(goal).mass(logit_of(key));
+      atomicAdd(&shared.low_words[bins.of(key)], u32(weight) % (1 << LOW_BITS));
+      atomicAdd(&shared.high_words[bins.of(key)], u32(weight >> LOW_BITS));
+    };
+    const auto visit = [&](int, const Stripe& z) {
+      if (rough) fill_roughly(bins, goal, z);
+      return rough ? 0 : z.between(logit_of(range.low), logit_of(range.high));
+    };
+    if (in_list) EACH_THREAD(i, listed) add(shared.list[i]);
+    else s.row.walk(s.active(), count, visit, [&](int token, float z) { add(key_of(z, token)); });
     __syncthreads();
     shared.groups.fill(BINS, [&](int bin) { return in_bin(shared, bin); });
     among.sync();
-    if (warp() == 0) {
-      const auto over_team = [&](auto value) {
-        u64 sum = value(shared);
+    if (warp() == 0) choose(bins, among, goal.point, rough && goal.by_mass ? u64(s.row.vocab) << LOW_BITS - 1 : 0);
+    among.sync();
+    range = shared.range;
+  }
+
+  // By one warp. The sums of the bins may be off by `slack` in all.
+  __device__ void choose(const Bins& bins, Team among, u64 point, u64 slack) {
+    const auto over_team = [&](auto value) {
+      u64 sum = value(shared);
+      if (among.size > 1) {
 #pragma unroll
         for (int other = 1; other < 8; ++other)
           if (other < among.size) sum += value(remote(shared, among.rank ^ other));
-        return sum;
-      };
-      const u64 sum = over_team([](const Shared& of) { return of.groups.sums[lane()]; });
-      const int bin = Groups::pick(BINS, sum, goal.point, [&](int bin) {
-        return over_team([&](const Shared& of) { return in_bin(of, bin); });
+      }
+      return sum;
+    };
+    const u64 of_group = over_team([](const Shared& of) { return of.groups.sums[lane()]; });
+    Range range{bins.range.low, bins.range.low - 1};
+#pragma unroll 1
+    for (int side = 0; side < 2; ++side) {
+      u64 left = side ? point + slack : point - min(point, slack), weight;
+      const int bin = Groups::pick(BINS, of_group, left, [&](int bin) {
+        return weight = over_team([&](const Shared& of) { return in_bin(of, bin); });
       });
-      shared.range = bin < 0 ? Range{range.low, range.low - 1} : bins[bin], shared.point = goal.point;
+      range.low = bins.range.low;
+      if (bin < 0) break;
+      const Range found = bins[bin];
+      range = {found.low, side ? range.high : point < slack ? bins.range.high : found.high};
+      if (left + 2 * slack < __shfl_sync(ALL_LANES, weight, bin)) break;
     }
-    among.sync();
-    range = shared.range, goal.point = shared.point;
+    shared.range = range;
   }
 
   __device__ void reset() {
@@ -92,28 +125,11 @@ struct Search {
     const int begin = team.rank * span, count = min(span, s.tiles - begin);
     EACH_THREAD(i, count) {
       const int tile = begin + (backwards ? count - 1 - i : i);
-      s.tallies[tile] = 0;
-      if (key_of(s.tops[tile], tile * WIDTH) >= low) s.active[atomicAdd(&shared.found.tiles, 1)] = tile;
+      s.tallies()[tile] = 0;
+      if (key_of(s.tops()[tile], tile * WIDTH) >= low) s.active()[atomicAdd(&shared.found.tiles, 1)] = tile;
     }
     __syncthreads();
     return shared.found.tiles;
-  }
-
-  // Bins of equal width need no keys: no range that is wide enough for them ends among the ties at its top, and more
-  // ties at its bottom do no harm.
-  __device__ void narrow_by_row(Range& range, Goal& goal, float reach, int count) {
-    narrow(team, range, goal, reach, [&](const Bins& bins, auto add_key) {
-      const float low = logit_of(range.low), high = logit_of(range.high);
-      const Softmax weight = weights(goal);
-      const auto visit = [&](int, const Run<PER_LANE>& z) {
-        if (!bins.density) return z.between(low, high);
-#pragma unroll
-        for (int i = 0; i < PER_LANE; ++i)
-          add(z[i] >= low & z[i] <= high ? bins.of_logit(z[i]) : BINS + lane(), weight.mass(z[i]));
-        return 0u;
-      };
-      s.row.walk(s.active, count, visit, [&](int token, float z) { add_key(key_of(z, token)); });
-    });
   }
 
   // Tallies the tokens above the range, and lists those in it. Returns whether they fit.
@@ -121,24 +137,26 @@ struct Search {
     const float low = logit_of(range.low), high = logit_of(range.high);
     u32 least = ~0u, most = 0;
     u64 mine = 0;
-    const auto visit = [&](int tile, const Run<PER_LANE>& z) {
+    const auto visit = [&](int tile, const Stripe& z) {
       u64 sum = 0;
-      u32 tokens = 0;
+      u32 over = 0, reach = 0;
 #pragma unroll
-      for (int i = 0; i < PER_LANE; ++i) sum += s.softmax.mass(z[i] > high ? z[i] : MINUS_INF), tokens += z[i] > high;
-      mine += sum += tokens * ONE_TOKEN;
-      // A tile's tally has 53 bits, so two words will do.
-      const u64 upper = __reduce_add_sync(ALL_LANES, u32(sum >> 24));
-      sum = (upper << 24) + __reduce_add_sync(ALL_LANES, u32(sum) % (1 << 24));
-      if (lane() == 0) s.tallies[tile] = sum;
-      return z.between(low, high);
+      for (int i = 0; i < z.SIZE; ++i) {
+        sum += s.softmax.mass(z[i] > high ? z[i] : MINUS_INF);
+        if (z[i] > high) over += 1u << i;
+        if (z[i] >= low) reach += 1u << i;
+      }
+      mine += sum += __popc(over) * ONE_TOKEN;
+      sum = z.sum(sum);
+      if (tile >= 0) s.tallies()[tile] = sum;
+      return reach & ~over;
     };
-    s.row.walk(s.active, count, visit, [&](int token, float z) {
+    s.row.walk(s.active(), count, visit, [&](int token, float z) {
       const Key key = key_of(z, token);
       if (key > range.high) {  // a tie
-        add_atomically(s.tallies[u32(token) / WIDTH], tally(z)), mine += tally(z);
+        add_atomically(s.tallies()[u32(token) / WIDTH], tally(z)), mine += tally(z);
       } else if (key >= range.low) {
-        if (const u32 at = atomicAdd(&shared.found.members, 1); at < LISTED) shared.mine[at] = key;
+        if (const u32 at = append(shared.found.members); at < LISTED) shared.mine[at] = key;
         least = min(least, ordered(z)), most = max(most, ordered(z));
       }
     });
@@ -157,7 +175,7 @@ struct Search {
       EACH_STEP(i, team.place(), members, team.step()) shared.list[before + i] = remote(shared.mine[i], from);
       if (team.rank == 0 && from > 0)
         EACH_STEP(i, from * span + team.place(), min((from + 1) * span, s.tiles), team.step())
-          s.tallies[i] = remote(s.tallies[i], from);
+          s.tallies()[i] = remote(s.tallies()[i], from);
     }
     team.sync();
     return listed <= LISTED;
@@ -168,38 +186,45 @@ struct Search {
     if (lane() == 0 && most) atomicMin(&shared.found.least, least), atomicMax(&shared.found.most, most);
   }
 
-  // Leaves a list that holds the cut. A range that is `promising` is likely to fit as it is.
-  __device__ void list_around(Range& range, Goal& goal, bool promising) {
-#pragma unroll 1
-    for (float reach = REACH;; promising = !promising) {
-      const int count = activate(range.low, !promising);
-      if (!promising) narrow_by_row(range, goal, reach, count), reach = LARGEST;
-      else if (collect(range, count)) return;
+  // Gathers the list's keys that lie in the range, if a warp can hold them, and sums the weights of those above.
+  __device__ bool collect_from_list(Range& range, const Goal& goal, u64& weight_above) {
+    reset();
+    u32 least = ~0u, most = 0;
+    u64 mine = 0;
+    EACH_THREAD(i, listed) {
+      const Key key = shared.list[i];
+      if (key > range.high) mine += weights(goal).mass(logit_of(key));
+      if (!range.holds(key)) continue;
+      if (const u32 at = append(shared.found.members); at < 32) shared.mine[at] = key;
+      least = min(least, u32(key >> 32)), most = max(most, u32(key >> 32));
     }
+    report(least, most);
+    weight_above = block.sum(mine);
+    if (shared.found.members <= 32) return true;
+    range.tighten(shared.found.least, shared.found.most);
+    return false;
   }
 
-  // If the goal is out of reach, the whole range is kept.
-  __device__ Key cut_in_list(Range range, Goal goal) {
-    int members;
+  // Narrows and collects in turns, first over the row and then over the list. It starts by collecting where the range
+  // is `promising`. If the goal is out of reach, the whole range is kept.
+  __device__ Key find(Range range, const Goal whole, bool in_list, bool promising) {
+    Goal goal = whole;
 #pragma unroll 1
-    while (true) {
-      reset();
-      u32 least = ~0u, most = 0;
-      EACH_THREAD(i, listed) {
-        const Key key = shared.list[i];
-        if (!range.holds(key)) continue;
-        if (const u32 at = atomicAdd(&shared.found.members, 1); at < 32) shared.mine[at] = key;
-        least = min(least, u32(key >> 32)), most = max(most, u32(key >> 32));
+    for (bool first = true;;) {
+      const int count = in_list ? 0 : activate(range.low, !promising);
+      if (!promising) {
+        narrow(range, goal, in_list, count, first);
+        promising = true, first = false;
+        continue;
       }
-      report(least, most);
-      __syncthreads();
-      if ((members = shared.found.members) <= 32) break;
-      range.tighten(shared.found.least, shared.found.most);
-      narrow(Team{0, 1}, range, goal, LARGEST, [&](const Bins&, auto add_key) {
-        EACH_THREAD(i, listed) add_key(shared.list[i]);
-      });
+      u64 in_list_above = 0;
+      const bool fits = in_list ? collect_from_list(range, goal, in_list_above) : collect(range, count);
+      goal.point = whole.point - in_list_above - (goal.by_mass ? above & MASS : above / ONE_TOKEN);
+      if (fits && in_list) break;
+      in_list |= fits, promising = fits && listed <= 32;
     }
     if (warp() == 0) {
+      const int members = shared.found.members;
       const Key key = shared.mine[lane()];
       const u64 weight = lane() < members ? weights(goal).mass(logit_of(key)) : 0;
       u64 before = 0;
@@ -208,10 +233,10 @@ struct Search {
         if (shared.mine[i] > key) before += other;
       }
       const u32 found = __ballot_sync(ALL_LANES, goal.point - before < weight);
-      shared.range.low = found ? shared.mine[__ffs(found) - 1] : range.low;
+      shared.cut = found ? shared.mine[__ffs(found) - 1] : range.low;
     }
     __syncthreads();
-    return shared.range.low;
+    return shared.cut;
   }
 
   // Returns the cut of all the filters. No kept token lies below the bound.
@@ -231,12 +256,12 @@ struct Search {
         cut = max(cut, lowest_key(fmaxf(by_min_p, f.by_top_p(s.softmax, mass, s.row.vocab))));
       }
       Range range{cut, by_mass && f.top_p == 1 ? cut - 1 : highest};  // min-p alone needs no search
-      if (!again || above) list_around(range, goal, range.empty() || bound.count < min(s.tiles, THREADS) * 7 / 8);
-      cut = cut_in_list(range, goal);
+      const bool in_list = again && !above, few_tiles = bound.count < min(s.tiles, THREADS) * 7 / 8;
+      cut = find(range, goal, in_list, in_list ? listed <= 32 : few_tiles || range.empty());
     }
     EACH_THREAD(i, listed) {
       const Key key = shared.list[i];
-      if (key >= cut) add_atomically(s.tallies[u32(token_of(key)) / WIDTH], tally(logit_of(key)));
+      if (key >= cut) add_atomically(s.tallies()[u32(token_of(key)) / WIDTH], tally(logit_of(key)));
     }
     __syncthreads();
     return cut;

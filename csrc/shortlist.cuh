@@ -7,16 +7,22 @@
 constexpr int LISTED = 2048, FEW = 128;  // tokens that shared memory lists, and that are compared in pairs
 constexpr float REACH = 60;  // below the top logit; a search starts there, not at tokens that are masked with -1e9
 
+extern __shared__ u64 per_tile[];
+
+struct Tiles {
+  int tiles;
+
+  __device__ u64* tallies() const { return per_tile; }
+  __device__ float* tops() const { return reinterpret_cast<float*>(per_tile + tiles); }
+  __device__ unsigned short* active() const { return reinterpret_cast<unsigned short*>(tops() + tiles); }  // a list
+};
+
 // What both routes know of a row.
-struct Summed {
+struct Summed : Tiles {
   LogitRow row;
   Filters filters;
   Softmax softmax;
   u64 mass;
-  int tiles;
-  float* tops;
-  u64* tallies;
-  unsigned short* active;  // room for a list of tiles
 };
 
 struct Drawn {
@@ -72,11 +78,11 @@ struct Shortlist {
 
   // Returns whether few enough are left.
   __device__ bool gather(Block& block, float floor) {
-    EACH_THREAD(tile, s.tiles) if (s.tops[tile] >= floor) s.active[atomicAdd(&counts.tiles, 1)] = tile;
+    EACH_THREAD(tile, s.tiles) if (s.tops()[tile] >= floor) s.active()[append(counts.tiles)] = tile;
     __syncthreads();
-    const auto visit = [&](int, const Run<PER_LANE>& z) { return z.between(floor, LARGEST); };
-    s.row.walk(s.active, counts.tiles, visit, [&](int token, float z) {
-      const u32 at = atomicAdd(&counts.listed, 1);
+    const auto visit = [&](int, const Stripe& z) { return z.between(floor, LARGEST); };
+    s.row.walk(s.active(), counts.tiles, visit, [&](int token, float z) {
+      const u32 at = append(counts.listed);
       if (at < LISTED) shared.list[at] = key_of(z, token);
       if (at < FEW) shared.few[at] = entry(key_of(z, token));
     });
@@ -90,7 +96,7 @@ struct Shortlist {
     const Key low = lowest_key(raise(s, block, floor, own, floor).floor);
     EACH_THREAD(i, size) {
       if (shared.list[i] < low) continue;
-      if (const u32 at = atomicAdd(&counts.few, 1); at < FEW) shared.few[at] = entry(shared.list[i]);
+      if (const u32 at = append(counts.few); at < FEW) shared.few[at] = entry(shared.list[i]);
     }
     __syncthreads();
     return (size = counts.few) <= FEW;

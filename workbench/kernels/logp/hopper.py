@@ -72,7 +72,7 @@ def run(job: Job) -> None:
         0 if job.out is None else job.out.shape[1],
         depth,
         band,
-        0 if job.partials is None else job.partials.shape[2],
+        job.pitch,
         job.softcap or 1.0,
         lost_share(depth),
     )

@@ -75,7 +75,10 @@ def _tiles(
     if partials is not None:
         top = tl.maximum(tl.max(z, 1), -LARGEST)
         e, x = exponential(z, top[:, None], scale[:, None])
-        mine, plane = partials + tile * partials_pitch + row, tiles * partials_pitch
+        if logits is not None:
+            mine, plane = partials + (row * tiles + tile) * 4, 1
+        else:
+            mine, plane = partials + tile * partials_pitch + row, tiles * partials_pitch
         tl.store(mine, top, live)
         tl.store(mine + plane, tl.sum(e, 1), live)
         if ENTROPY:
@@ -119,7 +122,7 @@ def run(job: Job) -> None:
     _tiles[(-(-rows // tile.rows) * -(-job.columns // tile.columns),)](
         job.hidden, job.hidden.stride(0), job.weight, *job.weight.stride(), depth, job.bias, job.softcap,
         count, target, scale, job.first, rows, job.start, job.columns,
-        job.partials, 0 if job.partials is None else job.partials.shape[2], job.picked,
+        job.partials, job.pitch, job.picked,
         job.out, *((0, 0) if job.out is None else (job.out.stride(0), job.out.shape[1])),
         job.origin, job.constant, job.slope, job.logits, job.entropy, precision(job.weight.dtype), *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages,

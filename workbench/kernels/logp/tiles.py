@@ -3,8 +3,8 @@
 With z the capped logits of a tile, -inf at each row's target, and x = (z - origin) * scale:
 - `partials` gets the (top, total, moment) of each row and tile, and `picked` each target's logit;
 - `out` gets 2^x (constant + slope x), times the soft cap's slope. Beside `partials`, the bracket is 1.
-- `logits`, for the sampler, gets z itself, -inf past the last column. No row has a target then, and the count of
-  finite logits takes the moment's place.
+- `logits`, for the sampler, gets z itself, -inf past the last column. No row has a target then, and `partials` is
+  [rows, tiles, 4], with the count of finite logits in the moment's place.
 Rows past the count are skipped; in a tile that also holds scored rows, they store zeros. A job with no rows or
 no columns only compiles its kernel.
 """
@@ -38,6 +38,10 @@ class Job(NamedTuple):
     @property
     def entropy(self) -> bool:
         return self.slope is not None if self.partials is None else len(self.partials) == 3 and self.logits is None
+
+    @property
+    def pitch(self) -> int:
+        return 0 if self.partials is None or self.logits is not None else self.partials.shape[2]
 
 
 class Backend(Protocol):

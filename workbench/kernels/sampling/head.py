@@ -40,7 +40,7 @@ def slabs(backend: Backend, p: Problem) -> Iterator[Slab]:
     fitting = workspace.DEFAULT // (4 * tiles * width + depth * p.x.itemsize)
     height = min(p.rows, fitting // workspace.ROWS * workspace.ROWS or max(fitting, 1))
     hidden, logits = padded(p.x, height, depth), p.x.new_empty((height, tiles * width), dtype=torch.float32)
-    partials = logits.new_empty((3, tiles, workspace.round_up(height, workspace.LINE)))
+    partials = logits.new_empty((height, tiles, 4))
     count, targets = (logits.new_empty(size, dtype=torch.int32) for size in (1, height))
     packing = Packing(count, targets, targets, logits.new_empty(height))  # the job reads no order
     for first in range(0, p.rows, height):

@@ -29,7 +29,7 @@ class _Arguments(ctypes.Structure):
     _fields_ = (
         *[(name, ctypes.c_void_p) for name in ("logits", "summaries", *Sample._fields)],
         *[(name, ctypes.c_int64) for name in ("outer_stride", "inner_stride", "step")],
-        *[(name, ctypes.c_int) for name in ("inner", "vocab", "first", "pitch", "support_size", "span")],
+        *[(name, ctypes.c_int) for name in ("inner", "vocab", "first", "support_size", "span")],
         *[(name, _Setting) for name in Settings._fields],
     )
 
@@ -71,7 +71,7 @@ def _launch(p: Problem, out: Sample, logits: Tensor, slab: Slab | None) -> None:
         *logits.stride(),
         inner,
         vocab,
-        *((0, 0) if slab is None else (slab.first, slab.summaries.stride(1))),
+        0 if slab is None else slab.first,
         p.support,
         -(-vocab // (width * cluster)),
         *map(_setting, p.settings),

@@ -56,10 +56,10 @@ def _summarise(
     e = exponential(z, top[:, None], scale)[0]
     total = tl.sum((tl.where(e <= 1, e, 0.0) * UNIT).to(tl.int64), 1).to(tl.float32) / UNIT
     broken = tl.max(tl.where(e <= 1, 0, 1), 1) > 0
-    mine = summaries + here * 3 * tiles + tile
+    mine = summaries + (here * tiles + tile) * 4
     tl.store(mine, top, tile < tiles)
-    tl.store(mine + tiles, tl.where(broken, float("nan"), total), tile < tiles)
-    tl.store(mine + 2 * tiles, tl.sum((z > float("-inf")).to(tl.float32), 1), tile < tiles)
+    tl.store(mine + 1, tl.where(broken, float("nan"), total), tile < tiles)
+    tl.store(mine + 2, tl.sum((z > float("-inf")).to(tl.float32), 1), tile < tiles)
 
 
 @triton.jit
@@ -109,20 +109,20 @@ def _logp(row: Row, z: Val, mass: Val) -> Val:
     return log_probability(z, row.top, tl.maximum(mass - mass_of(z, row), 0).to(tl.float32) / UNIT, row.scale)[0]
 
 
-@kernel(*ADDRESSING, *SETTINGS, *DRAW, "row_first", "plane_stride", "tile_stride", "row_stride", "support_size")
+@kernel(*ADDRESSING, *SETTINGS, *DRAW, "row_first", "support_size")
 def _draw(
     logits: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, vocab: Int,
     row_first: Int, first: Int, temperatures: Ptr | None, t_stride: Int, temperature: Val, top_ks: Ptr | None,
     k_stride: Int, top_k: Int, top_ps: Ptr | None, p_stride: Int, top_p: Val, min_ps: Ptr | None, m_stride: Int,
     min_p: Val, seeds: Ptr | None, seed_stride: Int, seed: tl.int64, offsets: Ptr | None, offset_stride: Int,
-    offset: tl.int64, summaries: Ptr, plane_stride: Int, tile_stride: Int, row_stride: Int, scratch: Ptr, tokens: Ptr,
+    offset: tl.int64, summaries: Ptr, scratch: Ptr, tokens: Ptr,
     logps: Ptr, full_logps: Ptr, kepts: Ptr, support: Ptr | None, support_size: Int, TILES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     here = tl.program_id(0)
     at, tile = first + here, tl.arange(0, TILES)
-    mine, exists = summaries + here * row_stride + tile * tile_stride, tile < tl.cdiv(vocab, WIDTH)
-    totals, finite = tl.load(mine + plane_stride, exists, 0.0), tl.load(mine + 2 * plane_stride, exists, 0.0)
+    mine, exists = summaries + (here * tl.cdiv(vocab, WIDTH) + tile) * 4, tile < tl.cdiv(vocab, WIDTH)
+    totals, finite = tl.load(mine + 1, exists, 0.0), tl.load(mine + 2, exists, 0.0)
     tops = tl.where(finite > 0, tl.load(mine, exists, 0.0), float("-inf"))
     t, k = setting(temperatures, t_stride, temperature, at), setting(top_ks, k_stride, top_k, at).to(tl.int64)
     p, least = setting(top_ps, p_stride, top_p, at), setting(min_ps, m_stride, min_p, at)
@@ -203,7 +203,7 @@ def _launch(p: Problem, logits: Tensor, row_first: int, rows: int, slab: Slab, o
     scratch = out.token.new_empty(rows * (2 * tiles + BINS.value))
     settings = [argument for each in p.settings for argument in setting_arguments(each)]
     _draw[(rows,)](
-        *addressing(logits), p.vocab, row_first, slab.first, *settings, slab.summaries, *slab.summaries.stride(), scratch,
+        *addressing(logits), p.vocab, row_first, slab.first, *settings, slab.summaries, scratch,
         *out, p.support, tiles, slab.width, num_warps=8, enable_fp_fusion=False,
     )  # fmt: skip
 
@@ -215,7 +215,7 @@ def from_summaries(p: Problem, slab: Slab, out: Sample) -> None:
 def from_logits(p: Problem, out: Sample) -> None:
     width = max(triton.next_power_of_2(-(-p.vocab // MOST_TILES)), 128)
     tiles = -(-p.vocab // width)
-    summaries = out.logp.new_empty((min(p.rows, SLAB), 3, tiles)).permute(1, 2, 0)
+    summaries = out.logp.new_empty((min(p.rows, SLAB), tiles, 4))
     for first in range(0, p.rows, SLAB):
         rows = min(SLAB, p.rows - first)
         _summarise[(-(-tiles // max(WALK.value // width, 1)), rows)](

@@ -52,7 +52,7 @@ class Slab(NamedTuple):
 
     first: int
     logits: Tensor  # [rows, V]
-    summaries: Tensor  # [3, tiles, rows] in any strides: the top, the total and the count of finite logits
+    summaries: Tensor  # [rows, tiles, 4]: the top, the total, the count of finite logits, and padding
     width: int  # of a tile
 
 
