@@ -40,8 +40,8 @@ __device__ inline int warp_pick(u64 weight, u64& point) {
   return found;
 }
 
-// The place of a new entry in a list. The compiler would gather a warp's sums first, which costs more than it saves.
-__device__ inline u32 append(u32& size) { return atomicInc(&size, ~0u); }
+// The place of a new entry in a list. With a plain sum the assembler would first gather the warp's, which is slower.
+__device__ inline u32 append(u32& size) { return atomicInc(&size, 1 << 30); }
 
 // Shared memory has no 64-bit atomic sum but a loop of compare-and-swap.
 __device__ inline void add_atomically(u64& sum, u64 x) {

@@ -25,6 +25,11 @@ struct Setting {
 struct Settings {
   Setting temperature, top_k, top_p, min_p, seed, offset;
 
+  __device__ float scale(int row) const {
+    const float divisor = temperature.as_real(row);
+    return fminf(LOG2E / (divisor > 0 ? divisor : 1), LARGEST);
+  }
+
   // A fraction of 2^64, from 53 bits of Philox4x32-10, as in philox.py.
   __device__ u64 chance(int row) const {
     const u64 key = seed.as_whole(row), count = offset.as_whole(row);
@@ -57,17 +62,16 @@ struct Softmax {
 };
 
 struct Filters {
-  float scale, top_p, min_p;
+  float top_p, min_p;
   int top_k;  // 0 if it is off, and 1 for a greedy row
   bool valid;
 
-  __device__ Filters(const Settings& s, int row, int vocab) : top_p(s.top_p.as_real(row)), min_p(s.min_p.as_real(row)) {
-    const float temperature = s.temperature.as_real(row);
+  __device__ static Filters of(const Settings& s, int row, int vocab) {
+    const float temperature = s.temperature.as_real(row), top_p = s.top_p.as_real(row), min_p = s.min_p.as_real(row);
     const long long k = s.top_k.as_whole(row);
-    valid = temperature >= 0 && temperature <= LARGEST && k >= 0;
-    valid &= top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
-    scale = fminf(LOG2E / (temperature > 0 ? temperature : 1), LARGEST);
-    top_k = temperature == 0 || top_p == 0 ? 1 : k < vocab ? k : 0;
+    const bool shares = top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
+    const int top_k = temperature == 0 || top_p == 0 ? 1 : k < vocab ? k : 0;
+    return {top_p, min_p, top_k, shares && temperature >= 0 && temperature <= LARGEST && k >= 0};
   }
 
   __device__ bool any() const { return top_k || top_p < 1 || min_p > 0; }

@@ -1,5 +1,6 @@
 // One row of logits in global memory, in tiles of WIDTH tokens, and the passes over it.
-// The includer defines WIDTH, and BF16 and FP16 as 0 or 1. With neither, the logits are fp32.
+// The includer defines WIDTH, and ALIGNED, BF16 and FP16 as 0 or 1. With neither type, the logits are fp32. ALIGNED
+// promises that a row is whole, aligned runs of 16 bytes, which spares the code for any other.
 #pragma once
 #include "collectives.cuh"
 
@@ -65,6 +66,7 @@ struct Share {
 constexpr int STRIPE_RUNS = WIDTH % 3 ? 4 : 3, STRIPE_LANES = WIDTH * sizeof(Element) / 16 / STRIPE_RUNS;
 constexpr int STRIPE_TILES = 32 / STRIPE_LANES;  // a warp's
 using Stripe = Share<STRIPE_LANES, STRIPE_RUNS>;
+constexpr int NO_TILE = 0xffff;                  // past any row's end
 using InOrder = Share<32, 1>;
 
 struct LogitRow {
@@ -72,17 +74,23 @@ struct LogitRow {
   long long step;
   int vocab;
 
-  __device__ float operator[](int token) const { return unpack(__ldg(base + token * step), 0); }
+  __device__ float operator[](int token) const { return unpack(__ldg(base + (ALIGNED ? token : token * step)), 0); }
 
   // Past the row's end they are -inf.
   template <int LANES, int RUNS>
   __device__ void load(Share<LANES, RUNS>& z, int tile) const {
     const int first = z.token(tile, 0);
     __builtin_assume(__isGlobal(base));
-    if (step == 1 && u64(base) % 16 == 0 && (tile + 1) * WIDTH <= vocab) {
+    if (ALIGNED || (step == 1 && u64(base) % 16 == 0 && (tile + 1) * WIDTH <= vocab)) {
       using Run = typename Share<LANES, RUNS>::Run;
 #pragma unroll
-      for (int r = 0; r < RUNS; ++r) z.runs[r] = reinterpret_cast<const Run*>(base + first)[r * LANES];
+      for (int r = 0; r < RUNS; ++r) {
+        Run run;
+#pragma unroll
+        for (u32& word : run.words) word = PER_WORD == 2 ? ABSENT * 0x10001u : ABSENT;
+        if (first + r * LANES * z.RUN < vocab) run = reinterpret_cast<const Run*>(base + first)[r * LANES];
+        z.runs[r] = run;
+      }
       return;
     }
     const Element* from = base + first * step;
@@ -96,16 +104,16 @@ struct LogitRow {
   }
 
   // Over the listed tiles. visit(tile, stripe) returns a bit for each logit that needs more, which then goes to
-  // marked(token, logit): that keeps rare work out of the unrolled code. Lanes past the list's end get -inf as tile -1.
-  template <class Visit, class Marked>
+  // marked(token, logit): that keeps rare work out of the unrolled code. Lanes past the list's end get NO_TILE.
+  template <bool AHEAD, class Visit, class Marked>
   __device__ void walk(const unsigned short* tiles, int count, Visit visit, Marked marked) const {
+    const auto tile_at = [&](int first) { return first + lane() / STRIPE_LANES < count ? tiles[first + lane() / STRIPE_LANES] : NO_TILE; };
+    Stripe next;
+    if (AHEAD) load(next, tile_at(warp() * STRIPE_TILES));
     EACH_STEP(first, warp() * STRIPE_TILES, count, WARPS * STRIPE_TILES) {
-      const int at = first + lane() / STRIPE_LANES, tile = at < count ? tiles[at] : -1;
-      Stripe z;
-#pragma unroll
-      for (int i = 0; i < z.SIZE / PER_WORD; ++i)
-        z.runs[i / z.WORDS].words[i % z.WORDS] = PER_WORD == 2 ? ABSENT * 0x10001u : ABSENT;
-      if (tile >= 0) load(z, tile);
+      const int tile = tile_at(first);
+      Stripe z = next;
+      AHEAD ? load(next, tile_at(first + WARPS * STRIPE_TILES)) : load(z, tile);
       u32 marks = visit(tile, z);
       __syncwarp();
 #pragma unroll 1
@@ -113,6 +121,7 @@ struct LogitRow {
         const int token = z.token(tile, __ffs(marks) - 1);
         marked(token, (*this)[token]);
       }
+      __syncwarp();  // or the lanes that had no marks run the next round apart from the others
     }
   }
 };

@@ -98,6 +98,12 @@ __device__ inline void finish_row(float* z, const Arguments& p, int row, bool li
   if ((tile + 1) * BN > p.columns) {
     EACH(i) if (COLUMN(i) >= p.columns - column) Z(i) = MINUS_INF;
   }
+  float finite_count = BN / 4;
+  if (LOGITS) {  // counted only where there is need: counting in the loop below made it spill
+    float least = 0;
+    EACH(i) least = fminf(least, Z(i));
+    if (least == MINUS_INF) EACH(i) finite_count -= Z(i) == MINUS_INF;
+  }
   if (LOGITS && live) {  // a quad writes whole sectors
     float* to = p.logits + u64(row) * (tiles * BN) + column;
     EACH(i) if (i % 2 == 0) *reinterpret_cast<float2*>(to + COLUMN(i)) = {Z(i), Z(i + 1)};
@@ -118,13 +124,14 @@ __device__ inline void finish_row(float* z, const Arguments& p, int row, bool li
     // Subtract, then scale: one fused step would leave the rounding of top * scale, huge at a small temperature.
     const float x = (Z(i) - top) * scale, e = exp2_fast(x), finite = fmaxf(x, -256);
     totals[i % 2] += e;
-    moments[i % 2] = LOGITS ? moments[i % 2] + (Z(i) > MINUS_INF) : fmaf(e, finite, moments[i % 2]);
+    moments[i % 2] = fmaf(e, finite, moments[i % 2]);
     const float tanh = fmaxf(Z(i) * inverse_cap, -1);
     Z(i) = e * (!REDUCE && ENTROPY ? fmaf(slope, finite, factor) : factor) * (SOFTCAP ? fmaf(-tanh, tanh, 1) : 1);
   }
   if (REDUCE) {
     constexpr int PLANES = ENTROPY || LOGITS ? 3 : 2;
-    const float total = quad_sum(totals[0] + totals[1]), moment = PLANES == 3 ? quad_sum(moments[0] + moments[1]) : 0;
+    const float total = quad_sum(totals[0] + totals[1]);
+    const float moment = PLANES == 3 ? quad_sum(LOGITS ? finite_count : moments[0] + moments[1]) : 0;
     const int place = LOGITS ? (row * tiles + tile) * 4 + quad : (quad * tiles + tile) * p.pitch + row;
     if (live && quad < PLANES) p.partials[place] = quad == 0 ? top : quad == 1 ? total : moment;
   }

@@ -9,7 +9,7 @@
 #include "draw.cuh"
 #include "search.cuh"
 
-// The launcher defines THREADS and WIDTH, and BF16, FP16 and SUMMARISED as 0 or 1.
+// The launcher defines THREADS and WIDTH, and ALIGNED, BF16, FP16 and SUMMARISED as 0 or 1.
 static_assert(BINS % THREADS == 0 && THREADS % FEW == 0 && WARPS >= 8, "every block of a cluster of 8 needs a warp");
 
 constexpr int ALONE = 256;  // up to this top-k, the first block needs no help
@@ -37,7 +37,9 @@ struct Shared {
   Block::Shared block;
   Groups groups;
   Shortlist::Counts counts;
+  Summed summed;  // for the long route, whose passes need the registers
   u64 chance;
+  int team_size;
 };
 __shared__ Shared on_chip;
 
@@ -54,9 +56,9 @@ __device__ __noinline__ void support_by_tiles(const Arguments& p, const Tiles ti
                 p.support_size);
 }
 
-__device__ __noinline__ void long_route(const Arguments& p, const Summed s, Team team, Bound bound, float by_min_p) {
+__device__ __noinline__ void long_route(const Arguments& p, Team team, Bound bound, float by_min_p) {
+  const Summed& s = on_chip.summed;
   Block block{on_chip.block};
-  __syncthreads();  // the caller's last exchange has been read
   const Key cut = Search{on_chip.search, block, s, team, team.size > 1 ? p.span : s.tiles}.cut(bound, by_min_p);
   if (team.rank) return;
   const auto mass_of = [&](int tile) { return s.tallies()[tile] & MASS; };
@@ -79,13 +81,16 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
   Stripe next;
   if (!SUMMARISED && begin < end) row.load(next, min(begin + lane() / STRIPE_LANES, end - 1));  // ahead of the settings, which may come from memory too
 
+  const float scale = p.settings.scale(at);
   if (threadIdx.x == THREADS - 1) on_chip.counts = {}, on_chip.chance = p.settings.chance(at);
-  const Filters f(p.settings, at, p.vocab);
-  Team team{rank, f.valid && f.any() && (f.top_k == 0 || f.top_k > ALONE) ? blocks : 1};
+  if (threadIdx.x == THREADS - 33) {
+    const Filters f = on_chip.summed.filters = Filters::of(p.settings, at, p.vocab);
+    on_chip.team_size = f.valid && f.any() && (f.top_k == 0 || f.top_k > ALONE) ? blocks : 1;
+  }
 
   if (SUMMARISED) {
 #pragma unroll 2
-    for (int tile = threadIdx.x; tile < tiles && rank < team.size; tile += THREADS) {
+    for (int tile = threadIdx.x; tile < tiles; tile += THREADS) {
       const auto [top, total, finite, _] = p.summaries[here * tiles + tile];
       tops[tile] = finite ? top : MINUS_INF, tallies[tile] = summary_tally(finite, total);
     }
@@ -95,14 +100,14 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
       const Stripe stripe = next;
       const int tile = first + lane() / STRIPE_LANES;
       if (first + WARPS * STRIPE_TILES < end) row.load(next, min(tile + WARPS * STRIPE_TILES, end - 1));
-      const auto [top, total, finite] = summarise(stripe, f.scale);
+      const auto [top, total, finite] = summarise(stripe, scale);
       if (tile < end) tops[tile] = top, tallies[tile] = summary_tally(finite, total);
     }
     const Team all{rank, blocks};
     all.sync();
     if (blocks > 1) {
       const int from = all.source();
-      if (rank < team.size && from != rank)
+      if (rank < on_chip.team_size && from != rank)
         EACH_STEP(tile, from * p.span + all.place(), min((from + 1) * p.span, tiles), all.step()) {
           const float top = remote(tops[tile], from);
           tallies[tile] = remote(tallies[tile], from), tops[tile] = top;
@@ -110,14 +115,16 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
       all.sync();
     }
   }
+  Team team{rank, on_chip.team_size};
   if (rank >= team.size) return;
+  const Filters f = on_chip.summed.filters;
 
   Block block{on_chip.block};
   float own = MINUS_INF;
   bool broken = !f.valid;
   EACH_THREAD(tile, tiles) own = fmaxf(own, tops[tile]), broken |= !(total_of(tallies[tile]) >= 0);  // by NaN or +inf
   const uint2 extremes = block.largest(broken ? ~0u : ordered(own), own > MINUS_INF ? ~ordered(own) : 0);
-  const Softmax by_top{from_ordered(extremes.x), f.scale, 0x1p43f};
+  const Softmax by_top{from_ordered(extremes.x), scale, 0x1p43f};
   long long* support = p.support + u64(at) * p.support_size;
   if (!(by_top.top > MINUS_INF)) {
     if (rank) return;
@@ -133,7 +140,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
   __syncthreads();
   const u64 whole = warp_sum(on_chip.groups.sums[lane()]);
   const int excess = 20 - __clzll(whole);  // of bits, over a tally's
-  const Softmax softmax{by_top.top, f.scale, __int_as_float(127 + 43 - excess << 23)};
+  const Softmax softmax{by_top.top, scale, __int_as_float(127 + 43 - excess << 23)};
   const Summed s{{tiles}, row, f, softmax, whole >> excess};
 
   if (!f.any()) {
@@ -157,5 +164,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
     }
     team.size = 1;
   }
-  long_route(p, s, team, bound, by_min_p);
+  if (threadIdx.x == 0) on_chip.summed = s;
+  __syncthreads();
+  long_route(p, team, bound, by_min_p);
 }

@@ -46,14 +46,20 @@ struct Search {
 
   // The atomic sums bound this pass, so it takes one a token: masses are rounded to the high word. Bins of equal width
   // need no keys either, since a first range holds all ties at its top, and more ties at its bottom do no harm.
-  __device__ void fill_roughly(const Bins& bins, const Goal& goal, const Stripe& z) {
+  __device__ void fill_roughly(const Bins& bins, const Goal& goal, int count) {
     const float low = logit_of(bins.range.low);
     const Softmax weight = weights(goal);
     const float unit = goal.by_mass ? weight.unit / (1 << LOW_BITS) : 1;
     u32* words = goal.by_mass ? shared.high_words : shared.low_words;
+    const auto visit = [&](int, const Stripe& z) {
 #pragma unroll
-    for (int i = 0; i < z.SIZE; ++i)
-      atomicAdd(words + (z[i] >= low ? bins.of_logit(z[i]) : BINS + lane()), __float2uint_rn(weight.exponential(z[i]) * unit));
+      for (int i = 0; i < z.SIZE; ++i) {
+        const int bin = z[i] >= low ? bins.of_logit(z[i]) : BINS + lane();
+        atomicAdd(words + bin, __float2uint_rn(weight.exponential(z[i]) * unit));
+      }
+      return 0u;
+    };
+    LogitRow(s.row).walk<true>(s.active(), count, visit, [](int, float) {});
   }
 
   // Narrows the range to the bins that can hold the goal's point, or to nothing if it is out of reach. The histogram
@@ -71,12 +77,10 @@ struct Search {
       atomicAdd(&shared.low_words[bins.of(key)], u32(weight) % (1 << LOW_BITS));
       atomicAdd(&shared.high_words[bins.of(key)], u32(weight >> LOW_BITS));
     };
-    const auto visit = [&](int, const Stripe& z) {
-      if (rough) fill_roughly(bins, goal, z);
-      return rough ? 0 : z.between(logit_of(range.low), logit_of(range.high));
-    };
+    const auto visit = [&](int, const Stripe& z) { return z.between(logit_of(range.low), logit_of(range.high)); };
     if (in_list) EACH_THREAD(i, listed) add(shared.list[i]);
-    else s.row.walk(s.active(), count, visit, [&](int token, float z) { add(key_of(z, token)); });
+    else if (rough) fill_roughly(bins, goal, count);
+    else s.row.walk<false>(s.active(), count, visit, [&](int token, float z) { add(key_of(z, token)); });
     __syncthreads();
     shared.groups.fill(BINS, [&](int bin) { return in_bin(shared, bin); });
     among.sync();
@@ -137,21 +141,22 @@ struct Search {
     const float low = logit_of(range.low), high = logit_of(range.high);
     u32 least = ~0u, most = 0;
     u64 mine = 0;
+    const Softmax softmax = s.softmax;
     const auto visit = [&](int tile, const Stripe& z) {
       u64 sum = 0;
       u32 over = 0, reach = 0;
 #pragma unroll
       for (int i = 0; i < z.SIZE; ++i) {
-        sum += s.softmax.mass(z[i] > high ? z[i] : MINUS_INF);
+        sum += softmax.mass(z[i] > high ? z[i] : MINUS_INF);
         if (z[i] > high) over += 1u << i;
         if (z[i] >= low) reach += 1u << i;
       }
       mine += sum += __popc(over) * ONE_TOKEN;
       sum = z.sum(sum);
-      if (tile >= 0) s.tallies()[tile] = sum;
+      if (tile != NO_TILE) s.tallies()[tile] = sum;
       return reach & ~over;
     };
-    s.row.walk(s.active(), count, visit, [&](int token, float z) {
+    LogitRow(s.row).walk<true>(s.active(), count, visit, [&](int token, float z) {
       const Key key = key_of(z, token);
       if (key > range.high) {  // a tie
         add_atomically(s.tallies()[u32(token) / WIDTH], tally(z)), mine += tally(z);

@@ -81,7 +81,7 @@ struct Shortlist {
     EACH_THREAD(tile, s.tiles) if (s.tops()[tile] >= floor) s.active()[append(counts.tiles)] = tile;
     __syncthreads();
     const auto visit = [&](int, const Stripe& z) { return z.between(floor, LARGEST); };
-    s.row.walk(s.active(), counts.tiles, visit, [&](int token, float z) {
+    s.row.walk<false>(s.active(), counts.tiles, visit, [&](int token, float z) {
       const u32 at = append(counts.listed);
       if (at < LISTED) shared.list[at] = key_of(z, token);
       if (at < FEW) shared.few[at] = entry(key_of(z, token));

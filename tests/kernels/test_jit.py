@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from workbench.kernels import jit
+from workbench.kernels.expect import FLOATS
 from workbench.kernels.logp import hopper
 from workbench.kernels.sampling import hopper as sampler
 
@@ -19,9 +20,12 @@ def test_logp_tiles_compiles_to_asynchronous_products(reduce, store, logits):
         assert "Performance Loss" not in report and "warning" not in report  # such as WGMMAs that were serialised
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, "summarised"], ids=str)
-def test_sample_compiles(dtype):
-    variant = (torch.float32, True, hopper.BN) if dtype == "summarised" else (dtype, False, sampler.WIDTH)
+@pytest.mark.parametrize(
+    "variant",
+    [*itertools.product(FLOATS, [False, True], [False], [sampler.WIDTH]), (torch.float32, True, True, hopper.BN)],
+    ids=str,
+)
+def test_sample_compiles(variant):
     _, report = jit.compile_cubin("sample", sampler.defines(*variant))
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256 and "warning" not in report
 

@@ -101,13 +101,16 @@ def load(name: str, defines: Defines, device: int, threads: int, shared_bytes: i
     return Kernel(function, device, threads, shared_bytes)
 
 
-def tensor_map(matrix: torch.Tensor, box_rows: int) -> Any:
-    """A TMA descriptor for boxes of `box_rows` x 128 bytes, swizzled, of a row-major matrix of 16-bit elements."""
-    return _encode(matrix.data_ptr(), *matrix.shape, matrix.stride(0) * 2, box_rows)
+def tensor_map(matrix: torch.Tensor, box_rows: int, fetch_bytes: int = 128) -> Any:
+    """A TMA descriptor for boxes of `box_rows` x 128 bytes, swizzled, of a row-major matrix of 16-bit elements.
+
+    A miss in L2 fetches `fetch_bytes`, 128 or 256.
+    """
+    return _encode(matrix.data_ptr(), *matrix.shape, matrix.stride(0) * 2, box_rows, fetch_bytes)
 
 
 @functools.lru_cache(maxsize=1024)  # a descriptor holds only these numbers, and the allocator repeats its addresses
-def _encode(address: int, rows: int, columns: int, pitch_bytes: int, box_rows: int) -> Any:
+def _encode(address: int, rows: int, columns: int, pitch_bytes: int, box_rows: int, fetch_bytes: int) -> Any:
     u32, u64 = driver.cuuint32_t, driver.cuuint64_t
     return _checked(
         driver.cuTensorMapEncodeTiled(
@@ -120,7 +123,7 @@ def _encode(address: int, rows: int, columns: int, pitch_bytes: int, box_rows: i
             [u32(1), u32(1)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapL2promotion[f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch_bytes}B"],
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

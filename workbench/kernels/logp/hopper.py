@@ -77,7 +77,7 @@ def run(job: Job) -> None:
         lost_share(depth),
     )
     out = jit.NO_TENSOR_MAP if job.out is None or arguments.stored == 0 else jit.tensor_map(job.out, 16)
-    maps = jit.tensor_map(job.hidden, BM), jit.tensor_map(job.weight, BN // 2), out
+    maps = jit.tensor_map(job.hidden, BM), jit.tensor_map(job.weight, BN // 2, 256 if blocks == 1 else 128), out
     clusters, tiles = backends.multiprocessors(kernel.device) // cluster, -(-job.columns // BN)
     if blocks == 1:  # memory bounds it then, so fewer clusters cost nothing, and a thin last wave would
         clusters = -(-tiles // -(-tiles // clusters))

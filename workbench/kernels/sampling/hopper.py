@@ -40,15 +40,17 @@ def _setting(value: Any) -> tuple[Any, ...]:
     return (None, 0, value) if isinstance(value, float) else (None, value, value)
 
 
-def defines(dtype: torch.dtype, summarised: bool, width: int) -> jit.Defines:
+def defines(dtype: torch.dtype, aligned: bool, summarised: bool, width: int) -> jit.Defines:
     flags = {"BF16": dtype == torch.bfloat16, "FP16": dtype == torch.float16, "SUMMARISED": summarised}
-    return *flags.items(), ("WIDTH", width), ("THREADS", THREADS)
+    return *flags.items(), ("ALIGNED", aligned), ("WIDTH", width), ("THREADS", THREADS)
 
 
 @functools.cache
-def _kernel(device: int, dtype: torch.dtype, summarised: bool, width: int, vocab: int) -> jit.Kernel:
+def _kernel(device: int, dtype: torch.dtype, aligned: bool, summarised: bool, width: int, vocab: int) -> jit.Kernel:
     tile_bytes = 8 + 4 + 2  # its tally, its maximum, and its place among the active tiles
-    return jit.load("sample", defines(dtype, summarised, width), device, THREADS, -(-vocab // width) * tile_bytes)
+    return jit.load(
+        "sample", defines(dtype, aligned, summarised, width), device, THREADS, -(-vocab // width) * tile_bytes
+    )
 
 
 def cluster_size(rows: int, vocab: int, s: Settings, multiprocessors: int) -> int:
@@ -62,7 +64,9 @@ def cluster_size(rows: int, vocab: int, s: Settings, multiprocessors: int) -> in
 def _launch(p: Problem, out: Sample, logits: Tensor, slab: Slab | None) -> None:
     device, (outer, inner, vocab) = logits.device.index, logits.shape
     width = WIDTH if slab is None else slab.width
-    kernel = _kernel(device, logits.dtype, slab is not None, width, vocab)
+    outer_stride, inner_stride, step = logits.stride()
+    whole_runs = step == 1 and (logits.data_ptr() | (outer_stride | inner_stride | vocab) * logits.itemsize) % 16 == 0
+    kernel = _kernel(device, logits.dtype, whole_runs or slab is not None, slab is not None, width, vocab)
     cluster = cluster_size(outer * inner, vocab, p.settings, backends.multiprocessors(device))
     arguments = _Arguments(
         logits.data_ptr(),
