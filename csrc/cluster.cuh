@@ -24,8 +24,9 @@ __device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; ba
 
 // Orders only a block's writes to its own shared memory before the others' reads, which spares a fence over the GPU.
 __device__ inline void cluster_sync_shared() {
+  __syncwarp();
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 // The same variable in the shared memory of block `rank`.

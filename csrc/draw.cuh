@@ -33,6 +33,14 @@ __device__ inline Drawn draw_by_tiles(const Summed& s, const Softmax& softmax, K
   return {draw_in_tile(s, softmax, tile, cut, point, mass_of(tile)), mass};
 }
 
+// By one warp: the first token of the tile that has the row's top logit.
+__device__ inline Key top_in_tile(const Summed& s, int tile) {
+  InOrder z;
+  s.row.load(z, tile);
+  const u32 hits = z.between(s.softmax.top, s.softmax.top);
+  return key_of(s.softmax.top, __reduce_min_sync(ALL_LANES, hits ? u32(z.token(tile, __ffs(hits) - 1)) : ~0u));
+}
+
 // By one warp.
 __device__ inline u32 count_kept(const Tiles& s) {
   u32 kept = 0;

@@ -1,5 +1,7 @@
 // A row's settings, and the masses that its filters and its draw work on. Masses are integers, so that every route
 // through the sampler, and every split of a row over blocks, gives the same result.
+// The includer defines TOP_K, TOP_P and MIN_P as whether any row can have that filter, and UNFILTERED as whether any
+// can have none.
 #pragma once
 #include "keys.cuh"
 
@@ -63,23 +65,28 @@ struct Softmax {
 
 struct Filters {
   float top_p, min_p;
-  int top_k;  // 0 if it is off, and 1 for a greedy row
-  bool valid;
+  int top_k;  // 0 if it is off
+  bool greedy, valid;
 
   __device__ static Filters of(const Settings& s, int row, int vocab) {
     const float temperature = s.temperature.as_real(row), top_p = s.top_p.as_real(row), min_p = s.min_p.as_real(row);
     const long long k = s.top_k.as_whole(row);
     const bool shares = top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
-    const int top_k = temperature == 0 || top_p == 0 ? 1 : k < vocab ? k : 0;
-    return {top_p, min_p, top_k, shares && temperature >= 0 && temperature <= LARGEST && k >= 0};
+    const bool greedy = temperature == 0 || k == 1 || top_p == 0;
+    return {top_p, min_p, k < vocab ? int(k) : 0, greedy, shares && temperature >= 0 && temperature <= LARGEST && k >= 0};
   }
 
-  __device__ bool any() const { return top_k || top_p < 1 || min_p > 0; }
+  __device__ bool has_top_k() const { return TOP_K && top_k; }
+  __device__ bool has_top_p() const { return TOP_P && top_p < 1; }
+  __device__ bool has_min_p() const { return MIN_P && min_p > 0; }
+  __device__ bool any() const { return !UNFILTERED || has_top_k() || has_top_p() || has_min_p(); }
 
   // What top-p must reach of this mass. Less the rounding of top_p to fp32, so that 3 of 10 equal tokens reach 0.3.
   __device__ u64 goal(u64 mass) const { return max(__double2ull_ru(double(top_p) * (1 - 0x1p-23) * mass), 1ull); }
 
-  __device__ float by_min_p(const Softmax& softmax) const { return min_p ? softmax.logit_at(log2f(min_p)) : -LARGEST; }
+  __device__ float by_min_p(const Softmax& softmax) const {
+    return has_min_p() ? softmax.logit_at(log2f(min_p)) : -LARGEST;
+  }
 
   // The tokens below this, however many, hold less than half of what top-p leaves out of the mass.
   __device__ float by_top_p(const Softmax& softmax, u64 mass, int vocab) const {

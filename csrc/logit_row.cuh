@@ -139,16 +139,16 @@ __device__ inline Summary summarise(const Stripe& z, float scale) {
   Summary tile{fmaxf(fmaxf(unpack(most, 0), unpack(most, 1)), MINUS_INF), 0, WIDTH};  // never NaN: the total is
 #pragma unroll
   for (int step = 1; step < STRIPE_LANES; step *= 2) tile.top = fmaxf(tile.top, __shfl_xor_sync(ALL_LANES, tile.top, step));
+  if (__any_sync(ALL_LANES, fminf(unpack(least, 0), unpack(least, 1)) == MINUS_INF)) {
+    u32 absent = 0;  // by their bits: the floats, kept for the sum below, would not fit the registers
+#pragma unroll
+    for (int i = 0; i < z.SIZE; ++i) absent += Element(z.word(i / PER_WORD) >> i % PER_WORD * 16) == ABSENT;
+    tile.finite -= z.sum(absent);
+  }
   const float origin = fmaxf(tile.top, -LARGEST);
   float totals[2] = {};
 #pragma unroll
   for (int i = 0; i < z.SIZE; ++i) totals[i % 2] += exp2_fast((z[i] - origin) * scale);
   tile.total = z.sum(totals[0] + totals[1]);
-  if (__any_sync(ALL_LANES, fminf(unpack(least, 0), unpack(least, 1)) == MINUS_INF)) {
-    u32 finite = 0;
-#pragma unroll
-    for (int i = 0; i < z.SIZE; ++i) finite += z[i] > MINUS_INF;
-    tile.finite = z.sum(finite);
-  }
   return tile;
 }

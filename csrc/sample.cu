@@ -9,7 +9,7 @@
 #include "draw.cuh"
 #include "search.cuh"
 
-// The launcher defines THREADS and WIDTH, and ALIGNED, BF16, FP16 and SUMMARISED as 0 or 1.
+// The launcher defines what the headers ask for, and SUMMARISED as 0 or 1.
 static_assert(BINS % THREADS == 0 && THREADS % FEW == 0 && WARPS >= 8, "every block of a cluster of 8 needs a warp");
 
 constexpr int ALONE = 256;  // up to this top-k, the first block needs no help
@@ -40,6 +40,7 @@ struct Shared {
   Summed summed;  // for the long route, whose passes need the registers
   u64 chance;
   int team_size;
+  u32 top_tile;  // the first that has the row's top logit
 };
 __shared__ Shared on_chip;
 
@@ -50,13 +51,13 @@ __device__ inline void write_draw(const Arguments& p, u32 at, const Summed& s, D
   if (lane() < 2) (lane() ? p.full_logp : p.logp)[at] = logp;
 }
 
-// These two are called, not inlined, so that their code and their registers stay out of the short route's way.
+// Called, not inlined, so that its code lies after the rest.
 __device__ __noinline__ void support_by_tiles(const Arguments& p, const Tiles tiles, const LogitRow row, Key cut) {
   write_support(tiles, row, Block{on_chip.block}, cut, p.support + u64(p.first + cluster_index()) * p.support_size,
                 p.support_size);
 }
 
-__device__ __noinline__ void long_route(const Arguments& p, Team team, Bound bound, float by_min_p) {
+__device__ inline void long_route(const Arguments& p, Team team, Bound bound, float by_min_p) {
   const Summed& s = on_chip.summed;
   Block block{on_chip.block};
   const Key cut = Search{on_chip.search, block, s, team, team.size > 1 ? p.span : s.tiles}.cut(bound, by_min_p);
@@ -82,10 +83,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
   if (!SUMMARISED && begin < end) row.load(next, min(begin + lane() / STRIPE_LANES, end - 1));  // ahead of the settings, which may come from memory too
 
   const float scale = p.settings.scale(at);
-  if (threadIdx.x == THREADS - 1) on_chip.counts = {}, on_chip.chance = p.settings.chance(at);
+  if (threadIdx.x == THREADS - 1) on_chip.counts = {}, on_chip.top_tile = ~0u, on_chip.chance = p.settings.chance(at);
   if (threadIdx.x == THREADS - 33) {
     const Filters f = on_chip.summed.filters = Filters::of(p.settings, at, p.vocab);
-    on_chip.team_size = f.valid && f.any() && (f.top_k == 0 || f.top_k > ALONE) ? blocks : 1;
+    on_chip.team_size = f.valid && !f.greedy && f.any() && (!f.has_top_k() || f.top_k > ALONE) ? blocks : 1;
   }
 
   if (SUMMARISED) {
@@ -137,12 +138,21 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
     return __float2ull_rn(total_of(tallies[tile]) * by_top.exponential(tops[tile]) * by_top.unit);
   };
   on_chip.groups.fill(tiles, whole_tile);
+  if (f.greedy && own == by_top.top) EACH_THREAD(tile, tiles) if (tops[tile] == own) atomicMin(&on_chip.top_tile, tile);
   __syncthreads();
   const u64 whole = warp_sum(on_chip.groups.sums[lane()]);
   const int excess = 20 - __clzll(whole);  // of bits, over a tally's
   const Softmax softmax{by_top.top, scale, __int_as_float(127 + 43 - excess << 23)};
   const Summed s{{tiles}, row, f, softmax, whole >> excess};
 
+  if (f.greedy) {
+    if (warp()) return;
+    const Key key = top_in_tile(s, on_chip.top_tile);
+    write_draw(p, at, s, {key, 0});
+    p.kept[at] = 1;
+    EACH_STEP(i, lane(), p.support_size, 32) support[i] = i ? -1 : token_of(key);
+    return;
+  }
   if (!f.any()) {
     if (warp() == 0) write_draw(p, at, s, {draw_by_tiles(s, by_top, 0, on_chip.chance, on_chip.groups, whole_tile).key, s.mass});
     if (warp() == 1) p.kept[at] = count_kept(s);
@@ -151,8 +161,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
   }
 
   const float by_min_p = f.by_min_p(softmax);
-  float floor = f.top_k && f.top_p < 1 ? -LARGEST : by_min_p;  // top-p needs the mass of all that top-k keeps
-  if (!f.top_k && f.top_p < 1) floor = fmaxf(floor, f.by_top_p(softmax, s.mass, p.vocab));
+  float floor = f.has_top_k() && f.has_top_p() ? -LARGEST : by_min_p;  // top-p needs the mass of all that top-k keeps
+  if (!f.has_top_k() && f.has_top_p()) floor = fmaxf(floor, f.by_top_p(softmax, s.mass, p.vocab));
   const Bound bound = raise(s, block, floor, own, from_ordered(~extremes.y));
   if (bound.count <= FEW) {
     if (rank) return;

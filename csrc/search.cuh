@@ -251,7 +251,7 @@ struct Search {
     Key cut = lowest_key(bound.floor);
     bool again = false;
 #pragma unroll 1
-    for (int by_mass = !f.top_k; by_mass <= (f.top_p < 1 || !f.top_k); ++by_mass, again = true) {
+    for (int by_mass = !f.has_top_k(); by_mass <= (f.has_top_p() || !f.has_top_k()); ++by_mass, again = true) {
       Goal goal{bool(by_mass), by_mass ? f.goal(s.mass) - 1 : f.top_k - 1};
       if (again) {
         u64 mass = 0;
@@ -260,7 +260,7 @@ struct Search {
         goal.point = f.goal(mass) - 1;
         cut = max(cut, lowest_key(fmaxf(by_min_p, f.by_top_p(s.softmax, mass, s.row.vocab))));
       }
-      Range range{cut, by_mass && f.top_p == 1 ? cut - 1 : highest};  // min-p alone needs no search
+      Range range{cut, by_mass && !f.has_top_p() ? cut - 1 : highest};  // min-p alone needs no search
       const bool in_list = again && !above, few_tiles = bound.count < min(s.tiles, THREADS) * 7 / 8;
       cut = find(range, goal, in_list, in_list ? listed <= 32 : few_tiles || range.empty());
     }

@@ -39,9 +39,8 @@ struct Bound {
 // Raises a bound by bisection. Each thread gives the logit of a token of its own, or -inf; none is below `lowest`.
 __device__ inline Bound raise(const Summed& s, Block& block, float floor, float own, float lowest) {
   const Filters& f = s.filters;
-  if (f.top_k == 1) floor = s.softmax.top;
   const Bound given{floor, __syncthreads_count(own >= floor)};
-  const int wanted = f.top_k ? f.top_k : f.top_p < 1 ? FEW / 2 : THREADS;
+  const int wanted = f.has_top_k() ? f.top_k : f.has_top_p() ? FEW / 2 : THREADS;
   Bound bound = given;
   float low = fmaxf(fmaxf(floor, lowest), s.softmax.top - REACH), high = s.softmax.top;
 #pragma unroll 1
@@ -51,7 +50,7 @@ __device__ inline Bound raise(const Summed& s, Block& block, float floor, float 
     if (count >= wanted) bound = {low = middle, count};
     else high = middle;
   }
-  if (f.top_k || bound.count == given.count) return bound;
+  if (f.has_top_k() || bound.count == given.count) return bound;
   return block.sum(own >= bound.floor ? s.softmax.mass(own) : 0) >= f.goal(s.mass) ? bound : given;
 }
 
@@ -130,10 +129,10 @@ struct Shortlist {
     u64 tallies[EACH], mine = 0;
 #pragma unroll
     for (int i = 0; i < EACH; ++i) {
-      const bool in_top_k = first + i < size && shared.above[first + i] / ONE_TOKEN < u32(f.top_k - 1) + 1ull;
+      const bool in_top_k = first + i < size && !(f.has_top_k() && shared.above[first + i] / ONE_TOKEN >= f.top_k);
       mine += tallies[i] = in_top_k ? shared.by_id[first + i].tally : 0;
     }
-    const u64 goal = f.top_p < 1 ? f.goal(f.top_k ? warp_sum(mine) & MASS : s.mass) : ONE_TOKEN;
+    const u64 goal = f.has_top_p() ? f.goal(f.has_top_k() ? warp_sum(mine) & MASS : s.mass) : ONE_TOKEN;
     const Key low = lowest_key(by_min_p);
     mine = 0;
 #pragma unroll

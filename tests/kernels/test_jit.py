@@ -20,11 +20,13 @@ def test_logp_tiles_compiles_to_asynchronous_products(reduce, store, logits):
         assert "Performance Loss" not in report and "warning" not in report  # such as WGMMAs that were serialised
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [*itertools.product(FLOATS, [False, True], [False], [sampler.WIDTH]), (torch.float32, True, True, hopper.BN)],
-    ids=str,
-)
+ANY_FILTER = 1, 1, 1, 1
+SAMPLERS = [(dtype, sampler.WIDTH, aligned, 0, *ANY_FILTER) for dtype in FLOATS for aligned in (0, 1)]
+SAMPLERS += [(torch.float32, hopper.BN, 1, 1, *ANY_FILTER)]
+SAMPLERS += [(torch.bfloat16, sampler.WIDTH, 1, 0, *(i == alone for i in range(4))) for alone in range(4)]
+
+
+@pytest.mark.parametrize("variant", SAMPLERS, ids=str)
 def test_sample_compiles(variant):
     _, report = jit.compile_cubin("sample", sampler.defines(*variant))
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256 and "warning" not in report

@@ -38,6 +38,14 @@ def test_different_settings_in_each_row(path, vocab, std):
 
 
 @each_path
+@pytest.mark.parametrize("row", MIXED, ids=str)
+def test_settings_as_numbers(path, row):
+    settings = dict(zip(("temperature", "top_k", "top_p", "min_p"), row, strict=True))
+    std = torch.tensor([[0.5], [5]], dtype=path.dtype, device=path.device)
+    checked_sample(path, path.randn(2, 40_000 if path.backend == "hopper" else 4000) * std, **settings)
+
+
+@each_path
 @pytest.mark.parametrize("vocab", [1, 2, 127, 129])
 def test_tiny_vocabularies(path, vocab):
     checked_sample(path, path.randn(len(MIXED), vocab), **by_row(MIXED, path.device))

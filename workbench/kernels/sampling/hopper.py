@@ -12,6 +12,7 @@ from workbench.kernels.logp.problem import as_rows
 from workbench.kernels.sampling.problem import Problem, Sample, Settings, Slab
 
 THREADS, WIDTH = 512, 128
+FLAGS = "ALIGNED", "SUMMARISED", "TOP_K", "TOP_P", "MIN_P", "UNFILTERED"
 LARGEST_CLUSTER = 8
 SHARE = 8192  # logits; a block with fewer is not worth its place in a cluster
 
@@ -40,25 +41,28 @@ def _setting(value: Any) -> tuple[Any, ...]:
     return (None, 0, value) if isinstance(value, float) else (None, value, value)
 
 
-def defines(dtype: torch.dtype, aligned: bool, summarised: bool, width: int) -> jit.Defines:
-    flags = {"BF16": dtype == torch.bfloat16, "FP16": dtype == torch.float16, "SUMMARISED": summarised}
-    return *flags.items(), ("ALIGNED", aligned), ("WIDTH", width), ("THREADS", THREADS)
+def _filters(s: Settings, vocab: int) -> tuple[bool, ...]:
+    """Whether a row can have top-k, top-p, min-p, and none of them. The code for the rest is left out."""
+    k = None if isinstance(s.top_k, Tensor) else 0 < s.top_k < vocab
+    p = None if isinstance(s.top_p, Tensor) else s.top_p < 1
+    least = None if isinstance(s.min_p, Tensor) else s.min_p > 0
+    return k is not False, p is not False, least is not False, not (k or p or least)
+
+
+def defines(dtype: torch.dtype, width: int, *flags: bool) -> jit.Defines:
+    types = ("BF16", dtype == torch.bfloat16), ("FP16", dtype == torch.float16)
+    return *types, *zip(FLAGS, flags, strict=True), ("WIDTH", width), ("THREADS", THREADS)
 
 
 @functools.cache
-def _kernel(device: int, dtype: torch.dtype, aligned: bool, summarised: bool, width: int, vocab: int) -> jit.Kernel:
+def _kernel(device: int, vocab: int, dtype: torch.dtype, width: int, *flags: bool) -> jit.Kernel:
     tile_bytes = 8 + 4 + 2  # its tally, its maximum, and its place among the active tiles
-    return jit.load(
-        "sample", defines(dtype, aligned, summarised, width), device, THREADS, -(-vocab // width) * tile_bytes
-    )
+    return jit.load("sample", defines(dtype, width, *flags), device, THREADS, -(-vocab // width) * tile_bytes)
 
 
-def cluster_size(rows: int, vocab: int, s: Settings, multiprocessors: int) -> int:
-    """Blocks a row: enough to fill the card. The result does not depend on it."""
-    searches_row = isinstance(s.top_k, Tensor) or not 0 < s.top_k <= 256
-    searches_row &= any(isinstance(value, Tensor) or value != off for value, off in zip(s[1:4], (0, 1, 0), strict=True))
-    wanted = max(multiprocessors // rows, 2 if searches_row else 1)
-    return min(1 << max(min(wanted, vocab // SHARE), 1).bit_length() - 1, LARGEST_CLUSTER)
+def cluster_size(rows: int, vocab: int, multiprocessors: int) -> int:
+    """Blocks a row: the most that leave each its own multiprocessor. The result does not depend on it."""
+    return 1 << max(min(multiprocessors // rows, vocab // SHARE, LARGEST_CLUSTER), 1).bit_length() - 1
 
 
 def _launch(p: Problem, out: Sample, logits: Tensor, slab: Slab | None) -> None:
@@ -66,8 +70,9 @@ def _launch(p: Problem, out: Sample, logits: Tensor, slab: Slab | None) -> None:
     width = WIDTH if slab is None else slab.width
     outer_stride, inner_stride, step = logits.stride()
     whole_runs = step == 1 and (logits.data_ptr() | (outer_stride | inner_stride | vocab) * logits.itemsize) % 16 == 0
-    kernel = _kernel(device, logits.dtype, whole_runs or slab is not None, slab is not None, width, vocab)
-    cluster = cluster_size(outer * inner, vocab, p.settings, backends.multiprocessors(device))
+    flags = whole_runs or slab is not None, slab is not None, *_filters(p.settings, vocab)
+    kernel = _kernel(device, vocab, logits.dtype, width, *flags)
+    cluster = cluster_size(outer * inner, vocab, backends.multiprocessors(device))
     arguments = _Arguments(
         logits.data_ptr(),
         None if slab is None else slab.summaries.data_ptr(),
