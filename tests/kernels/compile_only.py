@@ -15,6 +15,7 @@ from triton.compiler import CompiledKernel
 import workbench as wb
 from workbench.kernels import backends
 from workbench.kernels.logp import dispatch
+from workbench.kernels.read import read
 
 # The target, and the shared memory that a block can have there.
 TARGETS = {
@@ -54,6 +55,7 @@ def sampling(rows, dtype, every_option):
         )
         options |= dict.fromkeys(("temperature", "top_p", "min_p"), torch.ones(rows)) | {"support": rows}
     wb.sample(logits, **options)
+    read(logits)
     if not every_option:
         wb.linear_sample(hidden, weight, bias, softcap=30.0, **options)
 

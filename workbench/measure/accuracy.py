@@ -57,18 +57,22 @@ def _error(actual: Tensor, exact: Tensor) -> tuple[Error, float]:
     return Error(largest, math.sqrt(square / (norm or exact.numel()))), top
 
 
+def error(actual: Tensor, exact: Tensor) -> Error:
+    return _error(actual, exact)[0]
+
+
 def expect(name: str, exact: Tensor, plain: Tensor) -> Expected:
     """Where `exact` is no more precise than `plain`, the limit is a few roundings."""
-    error, top = _error(plain, exact)
+    own, top = _error(plain, exact)
     if not (plain.is_floating_point() or plain.is_complex()):
         return Expected(name, plain, plain.dtype, Error(0, 0))
-    if not math.isfinite(error.largest):  # plain PyTorch overflowed, which excuses nobody else
+    if not math.isfinite(own.largest):  # plain PyTorch overflowed, which excuses nobody else
         finite = plain.isfinite()
-        error, _ = _error(torch.where(finite & exact.isfinite(), plain, exact), exact)
+        own = error(torch.where(finite & exact.isfinite(), plain, exact), exact)
     eps = torch.finfo(plain.dtype).eps
     if exact.dtype.itemsize > plain.dtype.itemsize:
         rounding = eps if plain.dtype.itemsize >= 4 else eps / 2  # fp32 has no wider type to work in
-        limit = Error(FACTOR * max(error.largest, rounding * top), FACTOR * max(error.rms, rounding / 2))
+        limit = Error(FACTOR * max(own.largest, rounding * top), FACTOR * max(own.rms, rounding / 2))
     else:
         relative = 2 * eps if plain.dtype.itemsize < 4 else 100 * eps
         limit = Error(relative * top, relative)
@@ -98,13 +102,13 @@ def judge(results: list[Tensor | None], expected: list[Expected], tolerance: tup
         if actual is None or actual.shape != e.values.shape:
             found = "is missing" if actual is None else f"has shape {tuple(actual.shape)}"
             return Judgement({}, math.nan, math.nan, f"{e.name} {found}; expected shape {tuple(e.values.shape)}")
-        errors[e.name], _ = _error(actual, e.values)
+        errors[e.name] = error(actual, e.values)
         if tolerance is None:
             figures.append((errors[e.name].largest, e.limit.largest, f"largest error of {e.name}"))
             figures.append((errors[e.name].rms, e.limit.rms, f"relative rms error of {e.name}"))
         else:
             figures.append((*_worst_element(actual, e.values, *tolerance), f"error of an element of {e.name}"))
-    error, limit, what = max(figures, key=lambda figure: _share(*figure[:2]))
+    worst, limit, what = max(figures, key=lambda figure: _share(*figure[:2]))
     return Judgement(
-        errors, error, limit, f"{what} is {error:.3g}; the limit is {limit:.3g}" if error > limit else None
+        errors, worst, limit, f"{what} is {worst:.3g}; the limit is {limit:.3g}" if worst > limit else None
     )

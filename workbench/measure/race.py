@@ -1,6 +1,7 @@
 """Races the contenders on one case: check, weigh, then time interleaved. A failure is a row like any other."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -94,22 +95,29 @@ class _Race:
         results, mib = memory.peak_mib(functools.partial(step.run, step.prepare()), self.device)
         return [None if result is None else result.detach().clone() for result in results], mib
 
-    def check(self, name: str, step: timers.Step) -> None:
+    def compare(self, results: list[Any], again: bool) -> Row:
+        errors, error, limit, reason = accuracy.judge(results, self.expected, self.study.tolerance)
+        found = {"errors": {output: each._asdict() for output, each in errors.items()}, "error": error, "limit": limit}
+        return found | ({"reason": reason + SECOND_CALL * again} if reason else {})
+
+    def check(self, name: str, contender: Contender) -> None:
         """Calls twice: the first call compiles, and a fault in state that is kept shows on the second."""
-        yardstick = name in self.study.yardsticks
-        row: Row = {"status": "ok", "yardstick": True} if yardstick else {"status": "ok"}
+        step, yardstick, both = self.trial.step(contender), name in self.study.yardsticks, []
+        row: Row = {"yardstick": True} if yardstick else {}
         for again in False, True:
             results, row["mib"] = self.call(step, again)
             timers.synchronize(self.device)
-            if not yardstick and row["status"] == "ok":
-                errors, row["error"], row["limit"], reason = accuracy.judge(
-                    results, self.expected, self.study.tolerance
-                )
-                row["errors"] = {output: error._asdict() for output, error in errors.items()}
-                row |= {"status": "wrong", "reason": reason + SECOND_CALL * again} if reason else {}
+            if not yardstick and self.judge is not None:
+                both.append([result.clone() for result in results])
+            elif not yardstick and "reason" not in row:
+                row |= self.compare(results, again)
             del results
             self.trial.guard()
-        self.rows[name], self.ready[name] = row, (step, timers.pace(step, self.device))
+        if both and self.judge is not None:
+            with torch.no_grad():
+                row |= self.judge(contender, both)
+        self.rows[name] = {"status": "wrong" if "reason" in row else "ok"} | row
+        self.ready[name] = step, timers.pace(step, self.device)
 
     def far_behind(self) -> list[str]:
         """None, if only the baseline would be left to race on."""
@@ -156,7 +164,8 @@ class _Race:
         self.announce(None)
         try:
             self.trial = Trial(self.study, self.case, self.device, self.settings.seed)
-            self.expected = self.trial.expectations()
+            self.judge = self.study.judge and self.study.judge(self.case, self.trial.inputs)
+            self.expected = [] if self.judge else self.trial.expectations()
         except (RuntimeError, MemoryError) as error:
             if failure(error)["status"] != "oom":
                 raise
@@ -165,7 +174,7 @@ class _Race:
         for name, contender in entries.items():
             memory.defragment(self.device)
             with self.blame(name):
-                self.check(name, self.trial.step(contender))
+                self.check(name, contender)
         with machine.watch(self.device, own_processes) as seen:
             samples = self.time()
         self.announce(None)
@@ -185,7 +194,10 @@ def race(
 ) -> Outcome:
     """`failed` holds the rows of contenders that are not to run. `announce` hears whose code runs next."""
     torch.compiler.reset()  # over a sweep, a compiled function would otherwise go dynamic and then eager
-    device, running = torch.device(settings.device), _Race(study, case, settings, announce)
+    device = torch.device(settings.device)
+    if study.timer is not None and device.type == "cuda":
+        settings = dataclasses.replace(settings, timer=study.timer)
+    running = _Race(study, case, settings, announce)
     running.rows |= failed
     with torch.cuda.device(device if device.type == "cuda" else -1), memory.released(device):
         conditions, rows = running.run(contenders, own_processes), running.rows

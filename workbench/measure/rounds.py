@@ -29,10 +29,12 @@ def turn(step: Step, pace: Pace, slowest_ms: float, settings: Settings) -> Calla
     burst = settings.load == "burst"
     head_start = pace.head_start_ms(idle=burst)
     if settings.timer == "graph":  # its ten calls hide an event's cost; a long call needs no such help
-        sample = timers.graph(step, settings.cold, calls=10 if pace.total_ms < 1 else 1)
+        in_graph = 10 if pace.total_ms < 1 else 1
+        sample = timers.graph(step, settings.cold, calls=in_graph)
+        each_ms = in_graph * (pace.total_ms + 2 * timers.FLUSH_MS)
     else:
         sample = timers.TIMERS[settings.timer](step, settings.cold, head_start)
-    each_ms = pace.total_ms + head_start + timers.FLUSH_MS
+        each_ms = pace.total_ms + head_start + timers.FLUSH_MS
     calls = max(round(min(max(slowest_ms, SHORTEST_TURN_MS), LONGEST_TURN_MS) / each_ms), 1)
     # A first, unrecorded call fills the queue and takes what the previous contender left in the caches.
     unrecorded = int(pace.total_ms < LONGEST_TURN_MS)

@@ -9,6 +9,9 @@ import torch
 
 Case = dict[str, Any]  # JSON values. The key "pass" is "forward" (the default), "backward" or "forward+backward".
 Contender = Callable[..., Any]
+# For an op with no one right result, such as a sampler. It gets the contender, which it may call again, and the results
+# of two calls on the case's inputs. It returns fields for the row, with a "reason" if the contender is wrong.
+Judge = Callable[[Contender, list[list[Any]]], dict[str, Any]]
 PASSES = ("forward", "backward", "forward+backward")
 
 
@@ -28,7 +31,7 @@ class Study:
     name: str
     cases: Sequence[Case]
     inputs: Callable[[Case, torch.device], tuple[Any, ...]]  # called with every generator seeded
-    reference: Contender  # plain PyTorch: on fp64 inputs the oracle, and on the real ones the measure of error
+    reference: Contender | None  # plain PyTorch: on fp64 inputs the oracle, and on the real ones the measure of error
     baseline: str  # the contender that speed-ups are against
     work: Callable[[Case], Work] = lambda case: Work()
     yardsticks: Mapping[str, Contender] = field(default_factory=dict)  # such as a bare GEMM: timed, not checked
@@ -36,8 +39,12 @@ class Study:
     arguments: Sequence[str] = ()  # names for the inputs
     writes: Sequence[int] = ()  # positions of the inputs that the op writes: checked, and restored before each call
     tolerance: tuple[float, float] | None = None  # (atol, rtol), in place of the rule in accuracy.py
+    judge: Callable[[Case, tuple[Any, ...]], Judge] | None = None  # made from the inputs, in place of a reference
+    timer: str | None = None  # on a GPU, in place of the settings'
 
     def __post_init__(self) -> None:
+        if (self.reference is None) == (self.judge is None):
+            raise ValueError("a study needs either a reference or a judge")
         for case in self.cases:
             if case.get("pass", "forward") not in PASSES:
                 raise ValueError(f"pass must be one of {PASSES}, got {case['pass']!r}")

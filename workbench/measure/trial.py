@@ -121,6 +121,7 @@ class Trial:
         return Step(lambda _: backward(forward()), prepare)
 
     def _reference(self, inputs: tuple[Any, ...]) -> list[Tensor]:
+        assert self.study.reference is not None
         step = self.step(self.study.reference, inputs)
         results = step.run(step.prepare())
         if not results:

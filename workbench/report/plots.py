@@ -16,7 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from PIL import Image
 
 from workbench.report.record import Record, Row
-from workbench.report.tables import Race, of_study
+from workbench.report.tables import Race, of_study, ok_row
 from workbench.report.text import figure
 
 OURS = ("#0b5cad", "#8fb4e3", "#0d8fa0", "#27336e")
@@ -172,26 +172,34 @@ def by_case(
 def memory_sweep(record: Record, races: Sequence[Race], along: str, title: str) -> Picture:
     canvas = Canvas(record, title)
     (axes,), limit = canvas.panels, record["device"]["memory_mib"]
+    curves(canvas, axes, races, along, lambda row: row["mib"], None)
+    for race in races:
+        for name in (name for name, row in race["rows"].items() if row["status"] == "oom" and name in canvas.drawn):
+            canvas.draw(axes, name, race["case"][along], limit, marker="X", markersize=12)
+            axes.annotate("out of memory", (race["case"][along], limit), (0, 8), textcoords="offset points", ha="right")
+    limit_line(axes, limit, f"the device's memory, {limit:,} MiB")
+    axes.set(ylabel="peak memory above the inputs (MiB)", ylim=(None, limit * 2))
+    return canvas.picture()
+
+
+def curves(
+    canvas: Canvas, axes: Axes, races: Sequence[Race], along: str, value: Callable[[Row], float], floor: str | None
+) -> None:
+    """A line a contender over the cases, on logarithmic axes. The yardstick named `floor` is dashed."""
     for name in dict.fromkeys(name for race in races for name in timed_rows(race)):
         rows = [timed_rows(race)[name] for race in races if name in timed_rows(race)]
-        canvas.draw(
-            axes, name, [row["case"][along] for row in rows], [row["mib"] for row in rows], linestyle="-", marker=""
-        )
+        canvas.draw(axes, name, [row["case"][along] for row in rows], list(map(value, rows)), linestyle="-", marker="")
         for row in rows:
-            canvas.point(axes, row, row["case"][along], row["mib"])
-        for race in races:
-            if race["rows"].get(name, {}).get("status") == "oom":
-                canvas.draw(axes, name, race["case"][along], limit, marker="X", markersize=12)
-                axes.annotate(
-                    "out of memory", (race["case"][along], limit), (0, 8), textcoords="offset points", ha="right"
-                )
-    limit_line(axes, limit, f"the device's memory, {limit:,} MiB")
+            canvas.point(axes, row, row["case"][along], value(row))
+    if floors := [found for race in races if (found := ok_row(race, floor))]:
+        style: dict[str, Any] = {"color": "#333", "linestyle": "--", "linewidth": 1, "marker": "_", "zorder": 1}
+        axes.plot([row["case"][along] for row in floors], list(map(value, floors)), **style)
+        axes.text(1, 0.02, f"dashed: {floor}", transform=axes.transAxes, ha="right", fontsize=8.5, color="#333")
     logarithmic(axes, "x")
     logarithmic(axes, "y")
     axes.set_xticks([race["case"][along] for race in races])
     axes.set_xticks([], minor=True)
-    axes.set(xlabel=along, ylabel="peak memory above the inputs (MiB)", ylim=(None, limit * 2))
-    return canvas.picture()
+    axes.set_xlabel(along)
 
 
 def errors(record: Record, races: Sequence[Race], measures: dict[str, str], title: str) -> Picture:

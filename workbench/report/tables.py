@@ -29,8 +29,9 @@ def _rate(row: Row, record: Record, field: str) -> str:
     return figure(row.get(field)) + (f" ({row[field] / ceiling:.0%})" if ceiling and field in row else "")
 
 
-def timings(record: Record, *studies: str, columns: Mapping[str, Column] | None = None) -> Shown:
-    """A block of rows a case. `columns` adds a study's own figures."""
+def timings(record: Record, *studies: str, columns: Mapping[str, Column] | None = None, unit: str = "ms") -> Shown:
+    """A block of rows a case. `columns` adds a study's own figures. `unit` is "ms" or "µs"."""
+    per_ms = {"ms": 1, "µs": 1000}[unit]
     columns, lines = columns or {}, list[list[str]]()
     for race in of_study(record, *studies):
         lines.append([_heading(race)])
@@ -42,11 +43,11 @@ def timings(record: Record, *studies: str, columns: Mapping[str, Column] | None 
             role = "baseline" if name == race.get("baseline") else "yardstick" if row.get("yardstick") else ""
             own = [figure(column(row, race)) for column in columns.values()]
             rates = [_rate(row, record, field) for field in ("tflops", "gb_per_s")]
-            host = figure(row.get("host_ms")) if race.get("timer") == "events" else ""
+            host = figure(row["host_ms"] * per_ms) if race.get("timer") == "events" and "host_ms" in row else ""
             lines.append(
                 [
                     name,
-                    figure(row["ms"]),
+                    figure(row["ms"] * per_ms),
                     speedup(row),
                     row.get("verdict", role),
                     figure(row["mib"]),
@@ -55,7 +56,7 @@ def timings(record: Record, *studies: str, columns: Mapping[str, Column] | None 
                     host,
                 ]
             )
-    header = ["contender", "ms", "speed-up [99%]", "verdict", "peak MiB", *columns, "TFLOP/s", "GB/s", "host ms"]
+    header = ["contender", unit, "speed-up [99%]", "verdict", "peak MiB", *columns, "TFLOP/s", "GB/s", f"host {unit}"]
     return table(header, lines)
 
 

@@ -11,7 +11,7 @@ from workbench.measure import machine
 from workbench.measure.study import Case, Contender, Settings, Study, Unavailable
 from workbench.report import tables
 from workbench.report.text import Shown, paragraph, table
-from workbench.studies import linear_logp, provenance
+from workbench.studies import draws, linear_logp, provenance, sampling
 from workbench.studies.run import Run
 
 
@@ -20,25 +20,36 @@ def _inputs(case: Case, device: torch.device) -> tuple[Tensor, ...]:
     return hidden, weight / 8, torch.randint(512, (512,), device=device)
 
 
-def _hopper(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
-    if not is_hopper(hidden.device):
+def _hopper(x: Tensor) -> str:
+    if not is_hopper(x.device):
         raise Unavailable("it needs an H100 or H200, and a torch built for CUDA")
-    return wb.linear_logp(hidden, weight, target, backend="hopper")
+    return "hopper"
+
+
+def _sampler_inputs(case: Case, device: torch.device) -> tuple[Any, ...]:
+    return torch.randn(256, 4096, device=device) * 3, 50, 0.9, torch.arange(256, device=device)
 
 
 CHECKS: dict[str, Contender] = {
     "back end torch": lambda *inputs: wb.linear_logp(*inputs, backend="torch"),
     "back end triton": linear_logp.portable,
-    "back end hopper": _hopper,
+    "back end hopper": lambda *inputs: wb.linear_logp(*inputs, backend=_hopper(inputs[0])),
     "Liger": linear_logp.liger,
     "Cut Cross-Entropy": linear_logp.cut_cross_entropy,
+}
+SAMPLERS: dict[str, Contender] = {
+    "back end torch, sampling": lambda *inputs: sampling.sample_with("torch", *inputs),
+    "back end triton, sampling": sampling.portable,
+    "back end hopper, sampling": lambda *inputs: sampling.sample_with(_hopper(inputs[0]), *inputs),
+    "FlashInfer": sampling.flashinfer,
 }
 
 
 def examine() -> tuple[Shown, bool]:
     """Also says whether every back end that should work here does."""
-    run = Run("doctor", Settings(machine.default_device(), seconds=0.01), True, {}, linear_logp.KERNEL_FILES)
+    run = Run("doctor", Settings(machine.default_device(), seconds=0.01), True, {}, sampling.KERNEL_FILES)
     run.race(Study("doctor", [{}], _inputs, linear_logp.head_reference, "back end torch"), CHECKS)
+    run.race(Study("samplers", [{}], _sampler_inputs, None, next(iter(SAMPLERS)), judge=draws.Draws), SAMPLERS)
     rows = run.record["rows"]
     lines = [
         [row["contender"], "works" if row["status"] == "ok" else f"{row['status']}: {row['reason']}"] for row in rows

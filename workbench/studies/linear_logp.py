@@ -1,7 +1,5 @@
 """The studies of notebooks/linear_logp.ipynb: their cases, oracle, work counts and peers."""
 
-import functools
-import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,9 +13,10 @@ import workbench as wb
 from workbench.kernels.backends import is_hopper
 from workbench.measure.counts import gemm_flops
 from workbench.measure.study import Case, Contender, Study, Unavailable, Work
-from workbench.studies import parameters, provenance
+from workbench.studies import parameters, peers
 
-KERNEL_FILES = ("logp/*.py", "jit.py", "launch.py", "csrc/logp_tiles.cu", "csrc/hopper.cuh")
+KERNEL_FILES: tuple[str, ...] = "logp/*.py", "backends.py", "expect.py", "jit.py", "launch.py"
+KERNEL_FILES += tuple(f"csrc/{name}" for name in ("logp_tiles.cu", "hopper.cuh", "cluster.cuh", "numbers.cuh"))
 PARAMETERS = dict.fromkeys(("vocab", "hidden", "tokens", "batch", "sequence", "sweep"), parameters.sizes) | {
     "dtype": parameters.dtype
 }
@@ -36,7 +35,7 @@ REFERENCE_LOGITS = 1 << 28  # that the reference holds at once
 Inputs = Callable[[Case, torch.device], tuple[Tensor, Tensor, Tensor]]
 
 
-def _in_chunks(function: Callable[..., Tensor], vocab: int, *by_row: Tensor) -> Tensor:
+def in_chunks(function: Callable[..., Tensor], vocab: int, *by_row: Tensor) -> Tensor:
     """So that the oracle, and the measure of plain PyTorch's error, outlast plain PyTorch."""
     chunks = list(zip(*(tensor.split(max(REFERENCE_LOGITS // vocab, 1)) for tensor in by_row), strict=True))
     if len(chunks) == 1:
@@ -44,24 +43,24 @@ def _in_chunks(function: Callable[..., Tensor], vocab: int, *by_row: Tensor) -> 
     return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _plain(logits: Tensor, target: Tensor) -> Tensor:
-    return -F.cross_entropy(_wide(logits), target, reduction="none")
+    return -F.cross_entropy(wide(logits), target, reduction="none")
 
 
 def logits_reference(logits: Tensor, target: Tensor) -> Tensor:
-    return _in_chunks(_plain, logits.shape[-1], logits.flatten(0, -2), target.flatten()).view(target.shape)
+    return in_chunks(_plain, logits.shape[-1], logits.flatten(0, -2), target.flatten()).view(target.shape)
 
 
 def head_reference(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    wide = _wide(weight)  # the chunks' gradients are then summed in fp32, as one GEMM would sum them
-    return _in_chunks(lambda h, t: _plain(F.linear(h, wide.to(h.dtype)), t), len(weight), hidden, target)
+    widened = wide(weight)  # the chunks' gradients are then summed in fp32, as one GEMM would sum them
+    return in_chunks(lambda h, t: _plain(F.linear(h, widened.to(h.dtype)), t), len(weight), hidden, target)
 
 
-def bare_gemm(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+def bare_gemm(hidden: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     """Up to 7 tokens are left off: at a vocabulary that 8 does not divide, cuBLAS is far from a floor."""
     return hidden.detach() @ weight.detach()[: len(weight) // 8 * 8 or None].T
 
@@ -72,37 +71,25 @@ def ours(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return wb.linear_logp(hidden, weight, target, backend="hopper" if tuned else None)  # type: ignore[no-any-return]
 
 
-def _need_gpu(tensor: Tensor) -> None:
-    if not tensor.is_cuda:
-        raise Unavailable("it needs a GPU: use a machine that has one")
-
-
-def _need(distribution: str, tensor: Tensor) -> None:
-    _need_gpu(tensor)
-    if _installed(distribution) is None:
-        raise Unavailable(f"it is not installed: {provenance.remedy(distribution)}")
-
-
-_installed = functools.cache(provenance.installed)  # it reads the disk, and these calls are timed
-
-
 def portable(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
-    _need_gpu(hidden)
+    peers.need_gpu(hidden)
     return wb.linear_logp(hidden, weight, target, backend="triton")
 
 
 def liger(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
     """Its Hopper kernel where the CUTLASS DSL is installed, and otherwise its chunked path."""
-    _need("liger-kernel", hidden)
+    peers.need("liger-kernel", hidden)
     from liger_kernel.ops import fused_linear_scaled_cross_entropy as ops
 
-    if is_hopper(hidden.device) and _installed("nvidia-cutlass-dsl") is None:  # its own choice would fail to import
+    if (
+        is_hopper(hidden.device) and peers.installed("nvidia-cutlass-dsl") is None
+    ):  # its own choice would fail to import
         return -ops._FusedLinearPPOFallbackFunction.apply(hidden, weight, target, 1.0, -100, False)
     return -ops.LigerFusedLinearScaledCrossEntropyFunction.apply(hidden, weight, target)
 
 
 def cut_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
-    _need("cut-cross-entropy", hidden)
+    peers.need("cut-cross-entropy", hidden)
     if hidden.dtype == torch.float32:
         raise Unavailable("it takes only bf16 and fp16: set dtype to one of them")
     from cut_cross_entropy import linear_cross_entropy
@@ -110,13 +97,13 @@ def cut_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
     return -linear_cross_entropy(hidden, weight, target, reduction="none")
 
 
-def _itemsize(case: Case) -> int:
+def itemsize(case: Case) -> int:
     return int(getattr(torch, case["dtype"]).itemsize)
 
 
 def logits_work(case: Case) -> Work:
     """One read forward; one read and one write backward."""
-    size = case["batch"] * case["sequence"] * case["vocab"] * _itemsize(case)
+    size = case["batch"] * case["sequence"] * case["vocab"] * itemsize(case)
     return Work(bytes=size * (1 if case["pass"] == "forward" else 2))
 
 
@@ -131,7 +118,7 @@ def head_work(case: Case) -> Work:
 
 
 def gradient_mib(case: Case) -> float:
-    return float((case["tokens"] + case["vocab"]) * case["hidden"] * _itemsize(case) / 2**20)
+    return float((case["tokens"] + case["vocab"]) * case["hidden"] * itemsize(case) / 2**20)
 
 
 class Plan:
@@ -158,7 +145,7 @@ class Plan:
             )
         ]
         extra = parameters.functions(given["extra"])
-        self.extra_from_logits = {name: function for name, function in extra.items() if _takes_logits(function)}
+        self.extra_from_logits = {name: function for name, function in extra.items() if parameters.arity(function) == 2}
         self.extra = {name: function for name, function in extra.items() if name not in self.extra_from_logits}
 
     def _until_eager_fails(self, memory_mib: int) -> list[int]:
@@ -169,13 +156,12 @@ class Plan:
         return [1 << power for power in range(last - 4, last + 1)]
 
     def compiled(self, function: Contender) -> dict[str, Contender]:
-        """The torch.compile contender, which the preset for the CPU skips."""
-        return {"torch.compile": torch.compile(function, dynamic=False)} if self.on_gpu else {}
+        return peers.compiled(function, self.on_gpu)
 
     @property
     def liger(self) -> dict[str, Contender]:
         """Under a name that tells if its own kernel, which needs the CUTLASS DSL, is missing."""
-        return {"Liger" if _installed("nvidia-cutlass-dsl") else CHUNKED_LIGER: liger}
+        return {"Liger" if peers.installed("nvidia-cutlass-dsl") else CHUNKED_LIGER: liger}
 
     def from_logits(self, inputs: Callable[..., Any]) -> Study:
         largest = {case["vocab"]: case for case in sorted(self.logits, key=lambda c: c["batch"] * c["sequence"])}
@@ -198,9 +184,3 @@ class Plan:
     def token_sweep(self, inputs: Inputs) -> Study:
         cases = [self.main | {"tokens": tokens, "pass": "forward+backward"} for tokens in self.sweep]
         return self._head("sweep", cases, inputs, self.baseline, {})
-
-
-def _takes_logits(function: Contender) -> bool:
-    """Whether it has the two arguments of `logp`, not the three of `linear_logp`."""
-    arguments = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    return sum(a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD for a in arguments) == 2

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from workbench.measure.statistics import speedup
 from workbench.measure.study import Case
-from workbench.report import plots, tables, text
+from workbench.report import plots, text
 from workbench.report.record import Record, Row
 from workbench.report.tables import Race, of_study, ok_row
 from workbench.report.text import Shown, figure
 from workbench.studies.linear_logp import ALL_ROWS, CHUNKED_LIGER, GEMM, KEEPING, TARGET_SHAPES, gemms, gradient_mib
+from workbench.studies.targets import relative_to, verdict
 
 FORWARD, TRAINING = "forward", "forward+backward"
 UNNAMED = "eager", "Liger", CHUNKED_LIGER, "Cut Cross-Entropy", "workbench, portable", GEMM  # in the sentence
@@ -27,21 +27,12 @@ def _largest(record: Record, study: str, count: int) -> list[Race]:
     return sorted(of_study(record, study), key=lambda race: race["case"]["tokens"] * race["case"]["vocab"])[-count:]
 
 
-def _relative_to(yardstick: str) -> tables.Column:
-    def ratio(row: Row, race: Race) -> float | None:
-        """Round by round, as a speed-up is."""
-        other = ok_row(race, yardstick)
-        return speedup(row["samples_ms"], other["samples_ms"]).value if other else None
-
-    return ratio
-
-
 def _million_tokens_a_second(row: Row, race: Race) -> float:
     return float(row["case"]["batch"] * row["case"]["sequence"] / row["ms"] / 1e3)
 
 
-IN_GEMMS = {"G": _relative_to(GEMM)}
-OF_ALL_ROWS = {"share of the full time": _relative_to(ALL_ROWS)}
+IN_GEMMS = {"G": relative_to(GEMM)}
+OF_ALL_ROWS = {"share of the full time": relative_to(ALL_ROWS)}
 TOKEN_RATE = {"M tokens/s": _million_tokens_a_second}
 
 
@@ -115,18 +106,14 @@ TARGETS = (
         "half ignored",
         "workbench",
         0.55,
-        _relative_to(ALL_ROWS),
+        relative_to(ALL_ROWS),
         FORWARD,
     ),
-    Target("the same, forward+backward", "half ignored", "workbench", 0.55, _relative_to(ALL_ROWS), TRAINING),
+    Target("the same, forward+backward", "half ignored", "workbench", 0.55, relative_to(ALL_ROWS), TRAINING),
     Target("largest logp error", FORWARD, "workbench", 1e-4, lambda row, _: row["errors"]["logp"]["largest"]),
     Target("gradient error over eager's", TRAINING, "workbench", 1, _gradient_error),
     Target("the same, with the large workspace", TRAINING, KEEPING, 1, _gradient_error),
 )
-
-
-def _verdict(values: list[float | None], met: Callable[[float], bool]) -> str:
-    return "met" if all(value is not None and met(value) for value in values) else "MISSED"
 
 
 def _head_targets(record: Record) -> Iterator[list[str]]:
@@ -140,8 +127,8 @@ def _head_targets(record: Record) -> Iterator[list[str]]:
         }
         if measured:
             cells = [figure(measured[shape]) or "failed" if shape in measured else "" for shape in TARGET_SHAPES]
-            verdict = _verdict(list(measured.values()), lambda value, bound=target.bound: value <= bound)  # type: ignore[misc]
-            yield [target.title, f"≤ {target.bound:g}", *cells, verdict]
+            outcome = verdict(list(measured.values()), lambda value, bound=target.bound: value <= bound)  # type: ignore[misc]
+            yield [target.title, f"≤ {target.bound:g}", *cells, outcome]
 
 
 def _logits_targets(record: Record) -> Iterator[list[str]]:
@@ -150,7 +137,7 @@ def _logits_targets(record: Record) -> Iterator[list[str]]:
         if (case["batch"] * case["sequence"], case["vocab"], case["dtype"]) == (16_384, 128_256, "float16"):
             share = row["gb_per_s"] / record["ceilings"]["gb_per_s"] if row else None
             title = f"{case['pass']}, share of the copy bandwidth"
-            yield [title, "≥ 0.9", figure(share) or "failed", _verdict([share], lambda value: value >= 0.9)]
+            yield [title, "≥ 0.9", figure(share) or "failed", verdict([share], lambda value: value >= 0.9)]
 
 
 def targets(record: Record) -> Shown:

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import inspect
 import itertools
 import math
 import pkgutil
@@ -37,6 +38,12 @@ def whole(low: int, high: int) -> Reader:
 def seconds(value: Any) -> float:
     if not 0 < (number := _number(value)) <= 3600:
         raise ValueError("a number of seconds above 0 and up to 3,600")
+    return number
+
+
+def share(value: Any) -> float:
+    if not 0 < (number := _number(value)) <= 1:
+        raise ValueError("a number above 0 and up to 1")
     return number
 
 
@@ -91,6 +98,12 @@ def functions(found: list[str] | None) -> dict[str, Contender]:
         if not callable(contenders[name]):
             raise ValueError(f"parameter extra names {name}, which is no function")
     return contenders
+
+
+def arity(function: Contender) -> int:
+    """How many arguments it must be given, which tells which of a notebook's ops it is."""
+    arguments = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    return sum(a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD for a in arguments)
 
 
 SHARED: dict[str, Reader] = {

@@ -87,12 +87,15 @@ class Run:
 class NotebookRun(Run):
     """Keeps the record in the notebook, behind a line at its top that says whether the run is finished."""
 
-    def __init__(self, name: str, parameters: dict[str, Any], kernel_files: Sequence[str]) -> None:
+    def __init__(
+        self, name: str, parameters: dict[str, Any], kernel_files: Sequence[str], seconds: float = 2.5, rounds: int = 20
+    ) -> None:
+        """`seconds` and `rounds` limit the timing of a case, unless the parameters give the seconds."""
         given = {key: parameters[key] for key in ("load", "seconds", "timeout", "seed") if parameters[key] is not None}
         device = machine.default_device()
         # Few rounds keep the file small, unless the user asks for more time.
         quick: dict[str, Any] = (
-            {} if "seconds" in given else {"seconds": 2.5 if device == "cuda" else 0.1, "max_rounds": 20}
+            {} if "seconds" in given else {"seconds": seconds if device == "cuda" else 0.1, "max_rounds": rounds}
         )
         settings = Settings(device, **quick, **given)
         super().__init__(name, settings, parameters["isolate"] is not False, parameters, kernel_files)

@@ -8,19 +8,19 @@ from workbench.kernels.sampling import philox
 from workbench.kernels.sampling.problem import TOP_P_SLACK, Problem, Sample, Settings, by_row
 
 CHUNK, HEAD_CHUNK = 1 << 20, 1 << 25  # logits at once; more where each chunk reads all the weights
+SPARE = 32  # candidates past the k-th, for its ties
 
 
-def _filtered(z: Tensor, temperature: Tensor, s: Settings) -> Tensor:
-    """The mask of the kept tokens. Only the logits that top-k or top-p can need are sorted."""
-    vocab, top = z.shape[1], z.amax(1, keepdim=True)
-    kept = (z > -torch.inf) & ((z.double() - top) / temperature >= s.min_p.double().log())
+def _filtered(z: Tensor, x: Tensor, s: Settings) -> Tensor:
+    """The mask of the kept tokens, where x is the log of their mass. Only what top-k or top-p can need is sorted."""
+    vocab, kept = z.shape[1], (z > -torch.inf) & (x >= s.min_p.double().log())
     k = torch.where(s.temperature == 0, 1, torch.where(s.top_k > 0, s.top_k.clamp(max=vocab), vocab))
     cutting = (k < vocab) | (s.top_p < 1)
     if not cutting.any():
         return kept
-    ranked = z.topk(int(k[cutting].max())).values
+    ranked, order = z.topk(int(k[cutting].max()))
     k = k.clamp(max=ranked.shape[1])
-    sums = ((ranked.double() - top) / temperature).exp_().cumsum_(1)
+    sums = x.gather(1, order).exp_().cumsum_(1)
     by_top_p = 1 + (sums < s.top_p.double() * TOP_P_SLACK * sums.gather(1, k - 1)).sum(1, keepdim=True)
     count = torch.where(s.top_p < 1, by_top_p.minimum(k), k)
     cut = ranked.gather(1, count - 1)
@@ -28,26 +28,43 @@ def _filtered(z: Tensor, temperature: Tensor, s: Settings) -> Tensor:
     return kept & (~cutting | above | (ties & (ties.cumsum(1) <= count - above.sum(1, keepdim=True))))
 
 
+def _candidates(z: Tensor, s: Settings) -> Tensor | None:
+    """The ids, ascending, of a few tokens among which each row has all that its top-k keeps. None if there are many."""
+    k = torch.where(s.temperature == 0, 1, s.top_k).long()
+    if (k < 1).any() or (count := int(k.max()) + SPARE) > z.shape[1] // 4:
+        return None
+    ranked, ids = z.topk(count)
+    return None if (ranked[:, -1:] == ranked.gather(1, k - 1)).any() else ids.sort().values
+
+
 def _draw(z: Tensor, s: Settings, chance: Tensor, out: Sample) -> None:
     """The settings and the results are [rows, 1]."""
     top = z.amax(1, keepdim=True)
     good = top.isfinite() & (s.temperature >= 0) & s.temperature.isfinite() & (s.top_k >= 0)
     good &= (s.top_p >= 0) & (s.top_p <= 1) & (s.min_p >= 0) & (s.min_p <= 1)
-    temperature = torch.where(good & (s.temperature > 0), s.temperature, 1).double()
+    temperature = torch.where(good & (s.temperature > 0), s.temperature, 1)
+    whole = (z - top).div_(temperature).exp_().sum(1, keepdim=True)
+    if (ids := _candidates(z, s)) is not None:
+        z = z.gather(1, ids)
     x = (z.double() - top) / temperature
-    mass = x.exp()
-    kept = _filtered(z, temperature, s) & good
-    sums = mass.where(kept, 0).cumsum_(1)
+    kept = _filtered(z, x, s) & good
+    sums = x.exp().where(kept, 0).cumsum_(1)
     total = sums[:, -1:]
-    token = torch.searchsorted(sums, chance * total, right=True).clamp_(max=z.shape[1] - 1)
-    picked = x.gather(1, token)
-    out.token.copy_(token.where(good, -1))
-    out.logp.copy_((picked - total.log()).where(good, torch.nan))
-    out.full_logp.copy_((picked - mass.sum(1, keepdim=True).log()).where(good, torch.nan))
+
+    def ids_at(places: Tensor, found: Tensor) -> Tensor:
+        return (places if ids is None else ids.gather(1, places.clamp(max=z.shape[1] - 1))).where(found, -1)
+
+    place = torch.searchsorted(sums, chance * total, right=True).clamp_(max=z.shape[1] - 1)
+    picked = x.gather(1, place).where(good, torch.nan)
+    out.token.copy_(ids_at(place, good))
+    out.logp.copy_(picked - total.log())
+    out.full_logp.copy_(picked - whole.log())
     out.kept.copy_(kept.sum(1, keepdim=True))
     if out.support is not None:
-        place = torch.arange(out.support.shape[1], device=z.device).repeat(len(z), 1)
-        out.support.copy_(torch.searchsorted(kept.cumsum(1), place, right=True).where(place < out.kept, -1))
+        nth = torch.arange(out.support.shape[1], device=z.device).repeat(len(z), 1)
+        out.support.copy_(ids_at(torch.searchsorted(kept.cumsum(1), nth, right=True), nth < out.kept))
+    unfiltered = (s.temperature > 0) & (s.top_k == 0) & (s.top_p == 1) & (s.min_p == 0)
+    out.full_logp.copy_(out.logp.where(unfiltered, out.full_logp))
 
 
 def _logits(p: Problem, x: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ def load_active(row: Row, active: Ptr, count: Int, start: Int, WIDTH: tl.constex
 def collect(
     row: Row, active: Ptr, count: Int, low: Val, out: Ptr, size: Int, IDS: tl.constexpr, WIDTH: tl.constexpr
 ) -> Val:
-    """Writes the first `size` keys from `low` upwards, or their ids, in order. Returns their count, or more than fit."""
+    """Writes the first `size` keys that reach `low`, or their ids, by id. Returns their count, or more than fit."""
     found, start = 0, 0
     while (start < count) & (found <= size):
         _, _, _, key = load_active(row, active, count, start, WIDTH)
