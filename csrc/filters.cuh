@@ -1,7 +1,6 @@
 // A row's settings, and the masses that its filters and its draw work on. Masses are integers, so that every route
 // through the sampler, and every split of a row over blocks, gives the same result.
-// The includer defines TOP_K, TOP_P and MIN_P as whether any row can have that filter, and UNFILTERED as whether any
-// can have none.
+// The includer defines GREEDY, TOP_K, TOP_P, MIN_P and UNFILTERED as whether any row can be so.
 #pragma once
 #include "keys.cuh"
 
@@ -76,6 +75,7 @@ struct Filters {
     return {top_p, min_p, k < vocab ? int(k) : 0, greedy, shares && temperature >= 0 && temperature <= LARGEST && k >= 0};
   }
 
+  __device__ bool is_greedy() const { return GREEDY && greedy; }
   __device__ bool has_top_k() const { return TOP_K && top_k; }
   __device__ bool has_top_p() const { return TOP_P && top_p < 1; }
   __device__ bool has_min_p() const { return MIN_P && min_p > 0; }

@@ -45,6 +45,18 @@ struct Share {
   __device__ float operator[](int i) const { return unpack(word(i / PER_WORD), i % PER_WORD); }
   __device__ static int token(int tile, u32 i) { return tile * WIDTH + (i / RUN * LANES + lane() % LANES) * RUN + i % RUN; }
 
+  // For an index that is not a constant, which would move the logits to local memory.
+  __device__ float select(u32 i) const {
+    u32 words[SIZE / PER_WORD];
+#pragma unroll
+    for (int w = 0; w < SIZE / PER_WORD; ++w) words[w] = word(w);
+#pragma unroll
+    for (int step = 1; step < SIZE / PER_WORD; step *= 2)
+#pragma unroll
+      for (int w = 0; w + step < SIZE / PER_WORD; w += 2 * step) words[w] = i / PER_WORD & step ? words[w + step] : words[w];
+    return unpack(words[0], i % PER_WORD);
+  }
+
   // A bit for each logit from `low` to `high`.
   __device__ u32 between(float low, float high) const {
     u32 bits = 0;
@@ -73,8 +85,6 @@ struct LogitRow {
   const Element* base;
   long long step;
   int vocab;
-
-  __device__ float operator[](int token) const { return unpack(__ldg(base + (ALIGNED ? token : token * step)), 0); }
 
   // Past the row's end they are -inf.
   template <int LANES, int RUNS>
@@ -107,7 +117,9 @@ struct LogitRow {
   // marked(token, logit): that keeps rare work out of the unrolled code. Lanes past the list's end get NO_TILE.
   template <bool AHEAD, class Visit, class Marked>
   __device__ void walk(const unsigned short* tiles, int count, Visit visit, Marked marked) const {
-    const auto tile_at = [&](int first) { return first + lane() / STRIPE_LANES < count ? tiles[first + lane() / STRIPE_LANES] : NO_TILE; };
+    const auto tile_at = [&](int first) {
+      return first + lane() / STRIPE_LANES < count ? tiles[first + lane() / STRIPE_LANES] : NO_TILE;
+    };
     Stripe next;
     if (AHEAD) load(next, tile_at(warp() * STRIPE_TILES));
     EACH_STEP(first, warp() * STRIPE_TILES, count, WARPS * STRIPE_TILES) {
@@ -117,10 +129,7 @@ struct LogitRow {
       u32 marks = visit(tile, z);
       __syncwarp();
 #pragma unroll 1
-      for (; marks; marks &= marks - 1) {
-        const int token = z.token(tile, __ffs(marks) - 1);
-        marked(token, (*this)[token]);
-      }
+      for (; marks; marks &= marks - 1) marked(z.token(tile, __ffs(marks) - 1), z.select(__ffs(marks) - 1));
       __syncwarp();  // or the lanes that had no marks run the next round apart from the others
     }
   }

@@ -57,7 +57,12 @@ __device__ __noinline__ void support_by_tiles(const Arguments& p, const Tiles ti
                 p.support_size);
 }
 
-__device__ inline void long_route(const Arguments& p, Team team, Bound bound, float by_min_p) {
+// Beside top-k it is rarely taken, and is called so that it leaves the short route its registers. Otherwise it is
+// inlined: only the first 64 KB or so of a kernel's code arrive ahead of need, and the rest cost it 3 us.
+#if TOP_K
+__noinline__
+#endif
+__device__ void long_route(const Arguments& p, Team team, Bound bound, float by_min_p) {
   const Summed& s = on_chip.summed;
   Block block{on_chip.block};
   const Key cut = Search{on_chip.search, block, s, team, team.size > 1 ? p.span : s.tiles}.cut(bound, by_min_p);
@@ -86,7 +91,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
   if (threadIdx.x == THREADS - 1) on_chip.counts = {}, on_chip.top_tile = ~0u, on_chip.chance = p.settings.chance(at);
   if (threadIdx.x == THREADS - 33) {
     const Filters f = on_chip.summed.filters = Filters::of(p.settings, at, p.vocab);
-    on_chip.team_size = f.valid && !f.greedy && f.any() && (!f.has_top_k() || f.top_k > ALONE) ? blocks : 1;
+    on_chip.team_size = f.valid && !f.is_greedy() && f.any() && (!f.has_top_k() || f.top_k > ALONE) ? blocks : 1;
   }
 
   if (SUMMARISED) {
@@ -138,14 +143,14 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
     return __float2ull_rn(total_of(tallies[tile]) * by_top.exponential(tops[tile]) * by_top.unit);
   };
   on_chip.groups.fill(tiles, whole_tile);
-  if (f.greedy && own == by_top.top) EACH_THREAD(tile, tiles) if (tops[tile] == own) atomicMin(&on_chip.top_tile, tile);
+  if (f.is_greedy() && own == by_top.top) EACH_THREAD(tile, tiles) if (tops[tile] == own) atomicMin(&on_chip.top_tile, tile);
   __syncthreads();
   const u64 whole = warp_sum(on_chip.groups.sums[lane()]);
   const int excess = 20 - __clzll(whole);  // of bits, over a tally's
   const Softmax softmax{by_top.top, scale, __int_as_float(127 + 43 - excess << 23)};
   const Summed s{{tiles}, row, f, softmax, whole >> excess};
 
-  if (f.greedy) {
+  if (f.is_greedy()) {
     if (warp()) return;
     const Key key = top_in_tile(s, on_chip.top_tile);
     write_draw(p, at, s, {key, 0});

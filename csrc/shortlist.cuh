@@ -40,6 +40,7 @@ struct Bound {
 __device__ inline Bound raise(const Summed& s, Block& block, float floor, float own, float lowest) {
   const Filters& f = s.filters;
   const Bound given{floor, __syncthreads_count(own >= floor)};
+  if (!f.has_top_k() && f.has_top_p() && FEW * s.softmax.unit < f.top_p * s.mass) return given;  // a flat row
   const int wanted = f.has_top_k() ? f.top_k : f.has_top_p() ? FEW / 2 : THREADS;
   Bound bound = given;
   float low = fmaxf(fmaxf(floor, lowest), s.softmax.top - REACH), high = s.softmax.top;

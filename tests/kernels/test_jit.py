@@ -20,10 +20,10 @@ def test_logp_tiles_compiles_to_asynchronous_products(reduce, store, logits):
         assert "Performance Loss" not in report and "warning" not in report  # such as WGMMAs that were serialised
 
 
-ANY_FILTER = 1, 1, 1, 1
+ANY_FILTER = 1, 1, 1, 1, 1
 SAMPLERS = [(dtype, sampler.WIDTH, aligned, 0, *ANY_FILTER) for dtype in FLOATS for aligned in (0, 1)]
 SAMPLERS += [(torch.float32, hopper.BN, 1, 1, *ANY_FILTER)]
-SAMPLERS += [(torch.bfloat16, sampler.WIDTH, 1, 0, *(i == alone for i in range(4))) for alone in range(4)]
+SAMPLERS += [(torch.bfloat16, sampler.WIDTH, 1, 0, *(i == alone for i in range(5))) for alone in range(5)]
 
 
 @pytest.mark.parametrize("variant", SAMPLERS, ids=str)

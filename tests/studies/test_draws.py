@@ -39,9 +39,13 @@ def altered(**changes):
 
 FAULTS = {
     "no top-p": (lambda z, k, p, seed: right(z, k, 1, seed).token, "leave out"),
-    "a lower top-p": (lambda z, k, p, seed: right(z, k, p - 0.1, seed).token, "chi-square"),
-    "greedy": (lambda z, k, p, seed: z.argmax(1), "chi-square"),
-    "one seed for all": (lambda z, k, p, seed: right(z, k, p, seed * 0).token, "chi-square"),
+    "a lower top-p": (lambda z, k, p, seed: right(z, k, p - 0.1, seed).token, "distribution test"),
+    "one token short": (
+        lambda z, k, p, seed: right(z, right(z, k, p, seed).kept.sub(1).clamp(min=1), 1, seed).token,
+        "distribution test",
+    ),
+    "greedy": (lambda z, k, p, seed: z.argmax(1), "distribution test"),
+    "one seed for all": (lambda z, k, p, seed: right(z, k, p, seed * 0).token, "distribution test"),
     "a token past the end": (altered(token=lambda token: token + 300), "leave out"),
     "probabilities": (lambda z, k, p, seed: z.softmax(1), "integer tokens"),
     "logp": (altered(logp=lambda logp: logp + 1e-3), "log-probability is off"),
@@ -59,7 +63,7 @@ def test_a_fault_is_wrong_and_named(fault):
 
 def test_a_sampler_that_skips_part_of_the_vocabulary_is_wrong():
     row = row_of(lambda z, k, p, seed: right(z[:, :270], k, p, seed).token, top_k=0, top_p=1)
-    assert row["status"] == "wrong" and "chi-square" in row["reason"]
+    assert row["status"] == "wrong" and "distribution test" in row["reason"]
 
 
 def test_the_gap_is_recorded():

@@ -38,6 +38,8 @@ def shape(name: str, value: Tensor, expected: tuple[int, ...], why: str) -> None
 
 
 def real(name: str, value: object) -> float:
+    if type(value) is float:  # first, since a call's host time matters
+        return value
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
     return float(value)
@@ -51,11 +53,13 @@ def number(name: str, value: object, zero: bool) -> float:
 
 
 def whole(name: str, value: object) -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, float) and value.is_integer():  # such as 2e9
         return int(value)
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be a whole number, got {value!r}")
-    return value if isinstance(value, int) else int(value)
+    return int(value)
 
 
 def logits_or_head(x: Tensor, head: tuple[Tensor, Tensor | None] | None) -> str:

@@ -81,11 +81,11 @@ class Kernel:
     threads: int
     shared_bytes: int
 
-    def launch(self, blocks: int, cluster: int, maps: tuple[Any, ...], arguments: ctypes.Structure) -> None:
+    def launch(self, blocks: int, cluster: int, maps: tuple[Any, ...], arguments: bytes) -> None:
         """Its parameters are the tensor maps, then one struct. It runs on torch's current stream."""
         stream = torch._C._cuda_getCurrentRawStream(self.device)
         config = _config(blocks, cluster, self.threads, self.shared_bytes, stream)
-        pointers = (ctypes.c_void_p * (len(maps) + 1))(*[m.getPtr() for m in maps], ctypes.addressof(arguments))
+        pointers = (ctypes.c_char_p * (len(maps) + 1))(*[m.getPtr() for m in maps], arguments)
         _checked(driver.cuCtxSetCurrent(_context(self.device)))  # a new thread, such as autograd's, has none
         _checked(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(pointers), 0))
 

@@ -173,10 +173,10 @@ def memory_sweep(record: Record, races: Sequence[Race], along: str, title: str) 
     canvas = Canvas(record, title)
     (axes,), limit = canvas.panels, record["device"]["memory_mib"]
     curves(canvas, axes, races, along, lambda row: row["mib"], None)
-    for race in races:
+    for place, race in enumerate(races):
         for name in (name for name, row in race["rows"].items() if row["status"] == "oom" and name in canvas.drawn):
-            canvas.draw(axes, name, race["case"][along], limit, marker="X", markersize=12)
-            axes.annotate("out of memory", (race["case"][along], limit), (0, 8), textcoords="offset points", ha="right")
+            canvas.draw(axes, name, place, limit, marker="X", markersize=12)
+            axes.annotate("out of memory", (place, limit), (0, 8), textcoords="offset points", ha="right")
     limit_line(axes, limit, f"the device's memory, {limit:,} MiB")
     axes.set(ylabel="peak memory above the inputs (MiB)", ylim=(None, limit * 2))
     return canvas.picture()
@@ -185,20 +185,18 @@ def memory_sweep(record: Record, races: Sequence[Race], along: str, title: str) 
 def curves(
     canvas: Canvas, axes: Axes, races: Sequence[Race], along: str, value: Callable[[Row], float], floor: str | None
 ) -> None:
-    """A line a contender over the cases, on logarithmic axes. The yardstick named `floor` is dashed."""
+    """A line a contender, with the cases evenly spaced. The yardstick named `floor` is dashed."""
     for name in dict.fromkeys(name for race in races for name in timed_rows(race)):
-        rows = [timed_rows(race)[name] for race in races if name in timed_rows(race)]
-        canvas.draw(axes, name, [row["case"][along] for row in rows], list(map(value, rows)), linestyle="-", marker="")
-        for row in rows:
-            canvas.point(axes, row, row["case"][along], value(row))
-    if floors := [found for race in races if (found := ok_row(race, floor))]:
-        style: dict[str, Any] = {"color": "#333", "linestyle": "--", "linewidth": 1, "marker": "_", "zorder": 1}
-        axes.plot([row["case"][along] for row in floors], list(map(value, floors)), **style)
+        rows = {place: timed_rows(race)[name] for place, race in enumerate(races) if name in timed_rows(race)}
+        canvas.draw(axes, name, list(rows), list(map(value, rows.values())), linestyle="-", marker="")
+        for place, row in rows.items():
+            canvas.point(axes, row, place, value(row))
+    if floors := {place: value(found) for place, race in enumerate(races) if (found := ok_row(race, floor))}:
+        axes.plot(list(floors), list(floors.values()), "_--", color="#333", linewidth=1, zorder=1)
         axes.text(1, 0.02, f"dashed: {floor}", transform=axes.transAxes, ha="right", fontsize=8.5, color="#333")
-    logarithmic(axes, "x")
-    logarithmic(axes, "y")
-    axes.set_xticks([race["case"][along] for race in races])
-    axes.set_xticks([], minor=True)
+    low, high = axes.dataLim.intervaly
+    logarithmic(axes, "y", (1,) if high > 300 * low else (1, 3) if high > 20 * low else (1, 2, 5))
+    axes.set_xticks(range(len(races)), [f"{race['case'][along]:,}" for race in races])
     axes.set_xlabel(along)
 
 

@@ -2,7 +2,7 @@
 
 Each draw is turned into the share of the mass that comes before it, which is uniform if the sampler is right: once in
 the order of the logits, and once in the order of the ids. Samplers break ties and round their cuts differently, so
-the tokens at the cut are allowed, and left out of the second test.
+those tests are over the tokens clear above the cut, and a third bounds the share of the draws that these get.
 """
 
 import math
@@ -47,19 +47,24 @@ class Draws:
         rounding = 0 if len(source) == 1 else torch.finfo(source[0].dtype).eps
         self.ranked = z.sort(descending=True).values
         mass = reference.log_probabilities(z, top_k=top_k, top_p=top_p)[0].exp_()
-        by_rank = mass.sort(descending=True).values
-        self.by_rank = F.pad(by_rank.cumsum(1), (1, 0))
+        self.shown = mass[0].sort(descending=True, stable=True)
         last = self.ranked.gather(1, (mass > 0).sum(1, keepdim=True) - 1)
         self.clear = z > last + 2 * rounding * last.abs()
-        self.by_id = F.pad(mass.mul_(self.clear).cumsum(1), (1, 0))
+        mass.mul_(self.clear)
+        self.by_rank, self.by_id = (F.pad(each.cumsum(1), (1, 0)) for each in (mass.sort(descending=True).values, mass))
 
-        def kept_by(k: Any, p: float) -> Tensor:
-            return reference.log_probabilities(self.ranked, top_k=k, top_p=min(p, 1))[0].isfinite().sum(1)
+        def kept_by(k: Any, change: float) -> Tensor:
+            p = 1 if top_p == 1 else min(max(top_p + change, 0), 1)
+            return reference.log_probabilities(self.ranked, top_k=k, top_p=p)[0].isfinite().sum(1, keepdim=True)
 
+        self.fewest, self.most = kept_by(top_k, -1e-4)[:, 0], kept_by(top_k, 1e-4)[:, 0]
         with_ties = (z >= self.ranked[:, min(top_k, z.shape[1]) - 1, None]).sum(1) if top_k else 0
-        self.fewest, self.most = kept_by(top_k, top_p - 1e-4 * (top_p < 1)), kept_by(top_k, top_p + 1e-4)
-        lowest = self.ranked.gather(1, kept_by(with_ties, top_p + 1e-3 + 4 * rounding)[:, None] - 1)
+        lowest = self.ranked.gather(1, kept_by(with_ties, 1e-3 + 4 * rounding) - 1)
         self.lowest = lowest - 2 * rounding * lowest.abs()
+        sums = (self.ranked - self.ranked[:, :1]).exp_().cumsum_(1)
+        clear_mass = F.pad(sums, (1, 0)).gather(1, self.clear.sum(1, keepdim=True))
+        counts = (z >= self.lowest).sum(1, keepdim=True), kept_by(top_k, -1e-3 - 4 * rounding)
+        self.clear_shares = [float((clear_mass / sums.gather(1, count - 1)).clamp(max=1).mean()) for count in counts]
 
     def _tokens(self, contender: Contender) -> Tensor:
         """[rows, calls], each call with seeds of its own."""
@@ -67,12 +72,17 @@ class Draws:
         return torch.stack([tree_leaves(contender(*self.inputs[:-1], seed))[0].long() for seed in seeds], 1)
 
     def _fit(self, tokens: Tensor) -> float:
-        """The lower of the two tests' p-values."""
+        """The lowest of the tests' p-values."""
         negated, within = -self.z.gather(1, tokens), torch.rand(tokens.shape, dtype=torch.float64, device=tokens.device)
-        places = (torch.searchsorted(-self.ranked, negated, right=right) for right in (False, True))
-        before, after = (self.by_rank.gather(1, place) for place in places)
-        by_id = self.by_id.gather(1, tokens).lerp(self.by_id.gather(1, tokens + 1), within) / self.by_id[:, -1:]
-        return min(_uniformity(before.lerp(after, within).flatten()), _uniformity(by_id[self.clear.gather(1, tokens)]))
+        ranks = [torch.searchsorted(-self.ranked, negated, right=right) for right in (False, True)]
+        clear = self.clear.gather(1, tokens)
+        shares = [
+            (sums.gather(1, before).lerp(sums.gather(1, after), within) / sums[:, -1:])[clear]
+            for sums, (before, after) in ((self.by_rank, ranks), (self.by_id, (tokens, tokens + 1)))
+        ]
+        count, (least, most) = int(clear.sum()), self.clear_shares
+        tails = stats.binom.cdf(count, clear.numel(), least), stats.binom.sf(count - 1, clear.numel(), most)
+        return min(*map(_uniformity, shares), *map(float, tails))
 
     def _scores(self, token: Tensor, logp: Tensor, full_logp: Tensor, kept: Tensor) -> dict[str, Any]:
         """Rounding can move the cut by a token, so `logp` is held to the count that came with it."""
@@ -87,9 +97,9 @@ class Draws:
         return found | ({"reason": f"a log-probability is off by {worst:.3g}"} if worst > SCORE_LIMIT else {})
 
     def _frequencies(self, tokens: Tensor) -> dict[str, list[float]]:
-        order = self.z[0].sort(descending=True, stable=True).indices[:SHOWN]
+        exact, order = (each[:SHOWN] for each in self.shown)
         drawn = torch.bincount(tokens.flatten(), minlength=self.z.shape[1])[order] / tokens.numel()
-        return {"drawn": drawn.tolist(), "exact": self.by_rank[0].diff()[:SHOWN].tolist()}
+        return {"drawn": drawn.tolist(), "exact": exact.tolist()}
 
     def judge_tokens(self, contender: Contender, results: list[list[Tensor]]) -> dict[str, Any]:
         if any(not each or each[0].shape != self.seed.shape or each[0].is_floating_point() for each in results):
@@ -101,7 +111,7 @@ class Draws:
             return {"reason": f"{outside} of {every.numel()} draws are tokens that the filters leave out"}
         found: dict[str, Any] = {"draws": tokens.numel(), "p_value": self._fit(tokens)}
         if found["p_value"] < REJECT_BELOW:
-            found["reason"] = f"its {tokens.numel()} draws fail the chi-square test (p = {found['p_value']:.1e})"
+            found["reason"] = f"its {tokens.numel()} draws fail the distribution test (p = {found['p_value']:.1e})"
         return found | (self._frequencies(tokens) if self.identical else {})
 
     def __call__(self, contender: Contender, results: list[list[Tensor]]) -> dict[str, Any]:

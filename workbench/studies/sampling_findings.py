@@ -240,9 +240,9 @@ def frequencies(record: Record) -> plots.Picture:
     for row in rows:
         for rank, (drawn, exact) in enumerate(zip(row["drawn"], row["exact"], strict=True), 1):
             if 0 < exact < 1:
-                canvas.point(shares, row, exact, drawn, markersize=5)
+                canvas.point(shares, row, exact, drawn, markersize=7)
                 deviation = (drawn - exact) / (exact * (1 - exact) / row["draws"]) ** 0.5
-                canvas.point(errors, row, rank, deviation, markersize=5)
+                canvas.point(errors, row, rank, deviation, markersize=7)
     if exact := [share for row in rows[:1] for share in row["exact"] if 0 < share < 1]:
         shares.plot(*[[min(exact), max(exact)]] * 2, color="#333", linestyle="--", linewidth=1, zorder=1)
         plots.logarithmic(shares, "x", (1, 3))

@@ -1,7 +1,7 @@
 """Launches `csrc/logp_tiles.cu`, the job of tiles.py on Hopper."""
 
-import ctypes
 import functools
+import struct
 
 import torch
 from torch import Tensor
@@ -14,15 +14,7 @@ THREADS = 384
 SHARED_BYTES = STAGES * (BM + BN) * BK * 2 + 8 * 2048 + 1024 + 16 * STAGES  # stages, staging, alignment, barriers
 BAND_BYTES = 12 << 20  # of hidden states, which stay in L2 while the vocabulary streams past them
 FLAGS = "BF16", "REDUCE", "STORE", "LOGITS", "ENTROPY", "BIAS", "SOFTCAP"
-
-
-class _Arguments(ctypes.Structure):
-    _fields_ = (
-        *[(name, ctypes.c_void_p) for name in ("count", "target", "scale", "origin", "constant", "slope", "bias")],
-        *[(name, ctypes.c_void_p) for name in ("partials", "picked", "logits")],
-        *[(name, ctypes.c_int) for name in ("first", "rows", "start", "columns", "stored", "depth", "band", "pitch")],
-        *[(name, ctypes.c_float) for name in ("softcap", "lost")],
-    )
+ARGUMENTS = struct.Struct("10P 8i 2f")  # `Arguments` in logp_tiles.cu
 
 
 def defines(*flags: bool) -> jit.Defines:
@@ -63,20 +55,20 @@ def run(job: Job) -> None:
     band = -(-blocks // -(-rows * depth * 2 // BAND_BYTES))  # even bands, since each reads all the weights
     count, _, target, scale = job.packing
     vectors = count, target, scale, job.origin, job.constant, job.slope, job.bias, job.partials, job.picked
-    arguments = _Arguments(
-        *[None if vector is None else vector.data_ptr() for vector in (*vectors, job.logits)],
+    arguments = ARGUMENTS.pack(
+        *[0 if vector is None else vector.data_ptr() for vector in (*vectors, job.logits)],
         job.first,
         rows,
         job.start,
         job.columns,
-        0 if job.out is None else job.out.shape[1],
+        stored := 0 if job.out is None else job.out.shape[1],
         depth,
         band,
         job.pitch,
         job.softcap or 1.0,
         lost_share(depth),
     )
-    out = jit.NO_TENSOR_MAP if job.out is None or arguments.stored == 0 else jit.tensor_map(job.out, 16)
+    out = jit.NO_TENSOR_MAP if job.out is None or stored == 0 else jit.tensor_map(job.out, 16)
     maps = jit.tensor_map(job.hidden, BM), jit.tensor_map(job.weight, BN // 2, 256 if blocks == 1 else 128), out
     clusters, tiles = backends.multiprocessors(kernel.device) // cluster, -(-job.columns // BN)
     if blocks == 1:  # memory bounds it then, so fewer clusters cost nothing, and a thin last wave would

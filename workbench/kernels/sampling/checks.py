@@ -36,10 +36,10 @@ def _bits(name: str, value: Any) -> int:
 
 
 def _setting(name: str, value: Any, read: Callable[[str, Any], float], x: Tensor) -> Any:
-    if not isinstance(value, Tensor):
-        if isinstance(value, (list, tuple, np.ndarray)):
-            raise TypeError(f"{name} must be a number or a tensor on {x.device}, got a {type(value).__name__}")
+    if type(value) is float or type(value) is int or not isinstance(value, (Tensor, list, tuple, np.ndarray)):
         return read(name, value)
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a number or a tensor on {x.device}, got a {type(value).__name__}")
     whole = read is _count or read is _bits
     expect.tensor(name, value, expect.INTEGERS if whole else expect.REALS, x)
     if value.ndim:

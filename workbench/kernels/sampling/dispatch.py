@@ -14,9 +14,9 @@ HOPPER_VOCAB = (1 << 19) - 1  # a tally has 19 bits for its count
 
 
 def _empty(p: Problem) -> Sample:
-    token = p.x.new_empty(p.x.shape[:-1], dtype=torch.int64)
-    logp = torch.empty_like(token, dtype=torch.float32)
-    support = token.new_empty((*token.shape, p.support)) if p.support else None
+    shape = p.x.shape[:-1]
+    token, logp = p.x.new_empty(shape, dtype=torch.int64), p.x.new_empty(shape, dtype=torch.float32)
+    support = token.new_empty((*shape, p.support)) if p.support else None
     return Sample(token, logp, torch.empty_like(logp), torch.empty_like(token), support)
 
 
@@ -28,7 +28,7 @@ def _unfit(p: Problem) -> str | None:
 
 def _run(p: Problem) -> Sample:
     backend, out = backends.choose(p.backend, p.x.device, _unfit(p)), _empty(p)
-    if p.rows == 0:
+    if not p.x.numel():
         return out
     with backends.on_device_of(p.x):
         if backend == "torch":

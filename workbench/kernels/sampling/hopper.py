@@ -1,7 +1,8 @@
 """Launches `csrc/sample.cu`."""
 
-import ctypes
 import functools
+import itertools
+import struct
 from typing import Any
 
 import torch
@@ -12,41 +13,28 @@ from workbench.kernels.logp.problem import as_rows
 from workbench.kernels.sampling.problem import Problem, Sample, Settings, Slab
 
 THREADS, WIDTH = 512, 128
-FLAGS = "ALIGNED", "SUMMARISED", "TOP_K", "TOP_P", "MIN_P", "UNFILTERED"
+FLAGS = "ALIGNED", "SUMMARISED", "GREEDY", "TOP_K", "TOP_P", "MIN_P", "UNFILTERED"
 LARGEST_CLUSTER = 8
 SHARE = 8192  # logits; a block with fewer is not worth its place in a cluster
-
-
-class _Setting(ctypes.Structure):
-    _fields_ = (
-        ("rows", ctypes.c_void_p),
-        ("whole", ctypes.c_int64),
-        ("real", ctypes.c_float),
-        *[(name, ctypes.c_short) for name in ("stride", "size")],
-    )
-
-
-class _Arguments(ctypes.Structure):
-    _fields_ = (
-        *[(name, ctypes.c_void_p) for name in ("logits", "summaries", *Sample._fields)],
-        *[(name, ctypes.c_int64) for name in ("outer_stride", "inner_stride", "step")],
-        *[(name, ctypes.c_int) for name in ("inner", "vocab", "first", "support_size", "span")],
-        *[(name, _Setting) for name in Settings._fields],
-    )
+# `Arguments` in sample.cu, which ends in six of `Setting` in filters.cuh.
+ARGUMENTS = struct.Struct("7P 3q 5i" + " Pqfhh" * len(Settings._fields))
 
 
 def _setting(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, Tensor):
-        return value.data_ptr(), 0, 0, value.itemsize if value.ndim else 0, value.itemsize
-    return (None, 0, value) if isinstance(value, float) else (None, value, value)
+    if type(value) is float:
+        return 0, 0, value, 0, 0
+    if type(value) is int:
+        return 0, value, 0, 0, 0
+    return value.data_ptr(), 0, 0, value.itemsize if value.ndim else 0, value.itemsize
 
 
-def _filters(s: Settings, vocab: int) -> tuple[bool, ...]:
-    """Whether a row can have top-k, top-p, min-p, and none of them. The code for the rest is left out."""
-    k = None if isinstance(s.top_k, Tensor) else 0 < s.top_k < vocab
-    p = None if isinstance(s.top_p, Tensor) else s.top_p < 1
-    least = None if isinstance(s.min_p, Tensor) else s.min_p > 0
-    return k is not False, p is not False, least is not False, not (k or p or least)
+def _kinds_of_row(s: Settings, vocab: int) -> tuple[bool, ...]:
+    """Whether a row can be greedy, have top-k, top-p or min-p, or be unfiltered. The code for the rest is left out."""
+    t, k, p, least = [value if type(value) in (int, float) else None for value in s[:4]]
+    if t == 0 or k == 1 or p == 0:
+        return True, False, False, False, True
+    on = None if k is None else 0 < k < vocab, None if p is None else p < 1, None if least is None else least > 0
+    return None in (t, k, p), on[0] is not False, on[1] is not False, on[2] is not False, not any(on)
 
 
 def defines(dtype: torch.dtype, width: int, *flags: bool) -> jit.Defines:
@@ -66,31 +54,28 @@ def cluster_size(rows: int, vocab: int, multiprocessors: int) -> int:
 
 
 def _launch(p: Problem, out: Sample, logits: Tensor, slab: Slab | None) -> None:
-    device, (outer, inner, vocab) = logits.device.index, logits.shape
-    width = WIDTH if slab is None else slab.width
-    outer_stride, inner_stride, step = logits.stride()
-    whole_runs = step == 1 and (logits.data_ptr() | (outer_stride | inner_stride | vocab) * logits.itemsize) % 16 == 0
-    flags = whole_runs or slab is not None, slab is not None, *_filters(p.settings, vocab)
-    kernel = _kernel(device, vocab, logits.dtype, width, *flags)
+    rows = logits if logits.ndim == 2 else as_rows(logits)
+    outer, inner, vocab = (1, *rows.shape)[-3:]
+    outer_stride, inner_stride, step = (0, *rows.stride())[-3:]
+    device, address, s = rows.get_device(), rows.data_ptr(), p.settings
+    if slab is None:
+        aligned = step == 1 and (address | (outer_stride | inner_stride | vocab) * rows.itemsize) % 16 == 0
+        width, summaries, first = WIDTH, 0, 0
+    else:  # its rows are whole tiles, with -inf past the vocabulary
+        aligned, width, summaries, first = True, slab.width, slab.summaries.data_ptr(), slab.first
+    kernel = _kernel(device, vocab, rows.dtype, width, aligned, slab is not None, *_kinds_of_row(s, vocab))
     cluster = cluster_size(outer * inner, vocab, backends.multiprocessors(device))
-    arguments = _Arguments(
-        logits.data_ptr(),
-        None if slab is None else slab.summaries.data_ptr(),
-        *[None if result is None else result.data_ptr() for result in out],
-        *logits.stride(),
-        inner,
-        vocab,
-        0 if slab is None else slab.first,
-        p.support,
-        -(-vocab // (width * cluster)),
-        *map(_setting, p.settings),
-    )
+    arguments = ARGUMENTS.pack(
+        address, summaries, *[0 if result is None else result.data_ptr() for result in out],
+        outer_stride, inner_stride, step, inner, vocab, first, p.support, -(-vocab // (width * cluster)),
+        *itertools.chain(*map(_setting, s)),
+    )  # fmt: skip
     kernel.launch(outer * inner * cluster, cluster, (), arguments)
 
 
 def from_logits(p: Problem, out: Sample) -> None:
-    _launch(p, out, as_rows(p.x), None)
+    _launch(p, out, p.x, None)
 
 
 def from_summaries(p: Problem, slab: Slab, out: Sample) -> None:
-    _launch(p, out, slab.logits[None], slab)
+    _launch(p, out, slab.logits, slab)
