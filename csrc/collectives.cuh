@@ -50,16 +50,18 @@ __device__ inline void add_atomically(u64& sum, u64 x) {
   if (carry) atomicAdd(words + 1, carry);
 }
 
-// The thread blocks that share a piece of work: a whole cluster, or one of them alone. Its size is a power of two.
+// The thread blocks that share a piece of work: a whole cluster, or one of them alone.
 struct Team {
   int rank, size;
 
   __device__ void sync() const { size > 1 ? cluster_sync_shared() : __syncthreads(); }
 
-  // For reading from all of them at once: the block that this warp reads from, and its thread's place and step there.
-  __device__ int source() const { return warp() & (size - 1); }
-  __device__ int place() const { return warp() >> (31 - __clz(size)) << 5 | lane(); }
-  __device__ int step() const { return THREADS >> (31 - __clz(size)); }
+  // For reading from all of them at once: the block that this warp reads from, which may lie past the last, and its
+  // thread's place and step there.
+  __device__ int bits() const { return 32 - __clz(size - 1); }
+  __device__ int source() const { return warp() % (1u << bits()); }
+  __device__ int place() const { return warp() >> bits() << 5 | lane(); }
+  __device__ int step() const { return THREADS >> bits(); }
 };
 
 // A sequence of weights, summed in 32 groups so that one warp can find a point in it.

@@ -129,7 +129,10 @@ struct LogitRow {
       u32 marks = visit(tile, z);
       __syncwarp();
 #pragma unroll 1
-      for (; marks; marks &= marks - 1) marked(z.token(tile, __ffs(marks) - 1), z.select(__ffs(marks) - 1));
+      for (; marks; marks &= marks - 1) {
+        const int i = __ffs(marks) - 1, token = z.token(tile, i);
+        marked(token, AHEAD ? unpack(base[ALIGNED ? token : token * step], 0) : z.select(i));  // two stripes would spill
+      }
       __syncwarp();  // or the lanes that had no marks run the next round apart from the others
     }
   }

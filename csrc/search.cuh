@@ -96,7 +96,7 @@ struct Search {
       if (among.size > 1) {
 #pragma unroll
         for (int other = 1; other < 8; ++other)
-          if (other < among.size) sum += value(remote(shared, among.rank ^ other));
+          if ((among.rank ^ other) < among.size) sum += value(remote(shared, among.rank ^ other));
       }
       return sum;
     };

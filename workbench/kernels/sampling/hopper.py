@@ -49,8 +49,12 @@ def _kernel(device: int, vocab: int, dtype: torch.dtype, width: int, *flags: boo
 
 
 def cluster_size(rows: int, vocab: int, multiprocessors: int) -> int:
-    """Blocks a row: the most that leave each its own multiprocessor. The result does not depend on it."""
-    return 1 << max(min(multiprocessors // rows, vocab // SHARE, LARGEST_CLUSTER), 1).bit_length() - 1
+    """Blocks a row: the most that leave each its own multiprocessor. The result does not depend on it.
+
+    A cluster lies within one group of 16 or so multiprocessors, so clusters of more than two cannot use them all.
+    """
+    fitting = max(multiprocessors * 7 // 8 // rows, min(multiprocessors // rows, 2))
+    return max(min(fitting, vocab // SHARE, LARGEST_CLUSTER), 1)
 
 
 def _launch(p: Problem, out: Sample, logits: Tensor, slab: Slab | None) -> None:
