@@ -62,6 +62,20 @@ struct Softmax {
   }
 };
 
+// A sum of up to 256 of Softmax::mass, with the same bits but without its slow conversion: adding a large float
+// leaves an integer in the low bits, and a mass is two of those.
+struct MassSum {
+  static constexpr float HIGH = 0x1p23f, LOW = 0x1.8p23f, SPLIT = 0x1p22f;
+  u32 highs = 0, lows = 0;
+
+  __device__ void add(const Softmax& softmax, float z) {
+    const float e = softmax.exponential(z), high = fmaf(e, softmax.unit / SPLIT, HIGH);
+    const float low = fmaf(e, softmax.unit, fmaf(high, -SPLIT, HIGH * SPLIT + LOW));
+    highs += __float_as_uint(high) - __float_as_uint(HIGH), lows += __float_as_uint(low) - __float_as_uint(LOW);
+  }
+  __device__ u64 total() const { return (u64(highs) << 22) + int(lows); }
+};
+
 struct Filters {
   float top_p, min_p;
   int top_k;  // 0 if it is off

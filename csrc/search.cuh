@@ -143,16 +143,16 @@ struct Search {
     u64 mine = 0;
     const Softmax softmax = s.softmax;
     const auto visit = [&](int tile, const Stripe& z) {
-      u64 sum = 0;
+      MassSum masses;
       u32 over = 0, reach = 0;
 #pragma unroll
       for (int i = 0; i < z.SIZE; ++i) {
-        sum += softmax.mass(z[i] > high ? z[i] : MINUS_INF);
+        masses.add(softmax, z[i] > high ? z[i] : MINUS_INF);
         if (z[i] > high) over += 1u << i;
         if (z[i] >= low) reach += 1u << i;
       }
-      mine += sum += __popc(over) * ONE_TOKEN;
-      sum = z.sum(sum);
+      const u64 own = masses.total() + __popc(over) * ONE_TOKEN, sum = z.sum(own);
+      mine += own;
       if (tile != NO_TILE) s.tallies()[tile] = sum;
       return reach & ~over;
     };
