@@ -25,8 +25,8 @@ __device__ inline Key draw_in_tile(const Summed& s, const Softmax& softmax, int 
 
 // By one warp. `groups` sums mass_of(tile), which is in the unit of `softmax`.
 template <class Mass>
-__device__ inline Drawn draw_by_tiles(const Summed& s, const Softmax& softmax, Key cut, u64 chance, const Groups& groups,
-                                      Mass mass_of) {
+__device__ inline Drawn draw_by_tiles(const Summed& s, const Softmax& softmax, Key cut, u64 chance,
+                                      const Groups& groups, Mass mass_of) {
   const u64 sum = groups.sums[lane()], mass = warp_sum(sum);
   u64 point = __umul64hi(chance, mass);
   const int tile = Groups::pick(s.tiles, sum, point, mass_of);
@@ -50,7 +50,8 @@ __device__ inline u32 count_kept(const Tiles& s) {
 }
 
 // The lowest kept ids, in order. It overwrites the tiles' maxima.
-__device__ inline void write_support(const Tiles& s, const LogitRow& row, Block block, Key cut, long long* support, int size) {
+__device__ inline void write_support(const Tiles& s, const LogitRow& row, Block block, Key cut, long long* support,
+                                     int size) {
   int* places = reinterpret_cast<int*>(s.tops());
   __syncthreads();
   const u64 all = block.scan(s.tallies(), s.tiles, [&](int tile, u64 before) {

@@ -55,14 +55,15 @@ struct Softmax {
 
   // The arithmetic of softmax.py's log_probability, step for step, so that the trainer gets the same bits.
   __device__ float log_probability(float z, u64 whole) const {
-    const float others = float(whole - min(mass(z), whole)) * inverse_power_of_two(unit), total = others + exponential(z);
+    const float others = float(whole - min(mass(z), whole)) * inverse_power_of_two(unit);
+    const float total = others + exponential(z);
     float log_sum = logf(total);
     if (z == top) log_sum = total == 1 ? others : __fmul_rn(log_sum, others / (total - 1));
     return __fmul_rn((z - top) * scale, LN2) - log_sum;
   }
 };
 
-// A sum of up to 256 of Softmax::mass, with the same bits but without its slow conversion: adding a large float
+// A sum of up to 32 of Softmax::mass, with the same bits but without its slow conversion: adding a large float
 // leaves an integer in the low bits, and a mass is two of those.
 struct MassSum {
   static constexpr float HIGH = 0x1p23f, LOW = 0x1.8p23f, SPLIT = 0x1p22f;
@@ -86,7 +87,8 @@ struct Filters {
     const long long k = s.top_k.as_whole(row);
     const bool shares = top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
     const bool greedy = temperature == 0 || k == 1 || top_p == 0;
-    return {top_p, min_p, k < vocab ? int(k) : 0, greedy, shares && temperature >= 0 && temperature <= LARGEST && k >= 0};
+    const bool valid = shares && temperature >= 0 && temperature <= LARGEST && k >= 0;
+    return {top_p, min_p, k < vocab ? int(k) : 0, greedy, valid};
   }
 
   __device__ bool is_greedy() const { return GREEDY && greedy; }
@@ -95,7 +97,7 @@ struct Filters {
   __device__ bool has_min_p() const { return MIN_P && min_p > 0; }
   __device__ bool any() const { return !UNFILTERED || has_top_k() || has_top_p() || has_min_p(); }
 
-  // What top-p must reach of this mass. Less the rounding of top_p to fp32, so that 3 of 10 equal tokens reach 0.3.
+  // What top-p must reach of this mass, with problem.py's TOP_P_SLACK.
   __device__ u64 goal(u64 mass) const { return max(__double2ull_ru(double(top_p) * (1 - 0x1p-23) * mass), 1ull); }
 
   __device__ float by_min_p(const Softmax& softmax) const {

@@ -43,7 +43,9 @@ struct Share {
 
   __device__ u32 word(int i) const { return runs[i / WORDS].words[i % WORDS]; }
   __device__ float operator[](int i) const { return unpack(word(i / PER_WORD), i % PER_WORD); }
-  __device__ static int token(int tile, u32 i) { return tile * WIDTH + (i / RUN * LANES + lane() % LANES) * RUN + i % RUN; }
+  __device__ static int token(int tile, u32 i) {
+    return tile * WIDTH + (i / RUN * LANES + lane() % LANES) * RUN + i % RUN;
+  }
 
   // For an index that is not a constant, which would move the logits to local memory.
   __device__ float select(u32 i) const {
@@ -53,7 +55,8 @@ struct Share {
 #pragma unroll
     for (int step = 1; step < SIZE / PER_WORD; step *= 2)
 #pragma unroll
-      for (int w = 0; w + step < SIZE / PER_WORD; w += 2 * step) words[w] = i / PER_WORD & step ? words[w + step] : words[w];
+      for (int w = 0; w + step < SIZE / PER_WORD; w += 2 * step)
+        words[w] = i / PER_WORD & step ? words[w + step] : words[w];
     return unpack(words[0], i % PER_WORD);
   }
 
@@ -73,8 +76,7 @@ struct Share {
   }
 };
 
-// A pass gives a tile to a few lanes with up to 64 bytes each. With a warp a tile, its sums across lanes and its one
-// chain of dependent instructions made a pass three times slower.
+// A pass gives a tile to a few lanes with up to 64 bytes each, so that there are few sums across lanes.
 constexpr int STRIPE_RUNS = WIDTH % 3 ? 4 : 3, STRIPE_LANES = WIDTH * sizeof(Element) / 16 / STRIPE_RUNS;
 constexpr int STRIPE_TILES = 32 / STRIPE_LANES;  // a warp's
 using Stripe = Share<STRIPE_LANES, STRIPE_RUNS>;
@@ -115,6 +117,7 @@ struct LogitRow {
 
   // Over the listed tiles. visit(tile, stripe) returns a bit for each logit that needs more, which then goes to
   // marked(token, logit): that keeps rare work out of the unrolled code. Lanes past the list's end get NO_TILE.
+  // AHEAD loads the next stripe early. It then reads a marked logit again, since two stripes would spill.
   template <bool AHEAD, class Visit, class Marked>
   __device__ void walk(const unsigned short* tiles, int count, Visit visit, Marked marked) const {
     const auto tile_at = [&](int first) {
@@ -131,7 +134,7 @@ struct LogitRow {
 #pragma unroll 1
       for (; marks; marks &= marks - 1) {
         const int i = __ffs(marks) - 1, token = z.token(tile, i);
-        marked(token, AHEAD ? unpack(base[ALIGNED ? token : token * step], 0) : z.select(i));  // two stripes would spill
+        marked(token, AHEAD ? unpack(base[ALIGNED ? token : token * step], 0) : z.select(i));
       }
       __syncwarp();  // or the lanes that had no marks run the next round apart from the others
     }
@@ -147,10 +150,12 @@ struct Summary {
 __device__ inline Summary summarise(const Stripe& z, float scale) {
   u32 most = z.word(0), least = most;
 #pragma unroll
-  for (int i = 1; i < z.SIZE / PER_WORD; ++i) most = extreme<true>(most, z.word(i)), least = extreme<false>(least, z.word(i));
+  for (int i = 1; i < z.SIZE / PER_WORD; ++i)
+    most = extreme<true>(most, z.word(i)), least = extreme<false>(least, z.word(i));
   Summary tile{fmaxf(fmaxf(unpack(most, 0), unpack(most, 1)), MINUS_INF), 0, WIDTH};  // never NaN: the total is
 #pragma unroll
-  for (int step = 1; step < STRIPE_LANES; step *= 2) tile.top = fmaxf(tile.top, __shfl_xor_sync(ALL_LANES, tile.top, step));
+  for (int step = 1; step < STRIPE_LANES; step *= 2)
+    tile.top = fmaxf(tile.top, __shfl_xor_sync(ALL_LANES, tile.top, step));
   if (__any_sync(ALL_LANES, fminf(unpack(least, 0), unpack(least, 1)) == MINUS_INF)) {
     u32 absent = 0;  // by their bits: the floats, kept for the sum below, would not fit the registers
 #pragma unroll

@@ -4,8 +4,8 @@
 // that keeps few tokens then takes the route of shortlist.cuh in the first block, while the others make room for the
 // next row. Any other takes that of search.cuh. One uniform number picks the token, in the order of the ids.
 //
-// After the read, every instruction that all warps run costs about 8 cycles. That is why the short route exists: the
-// long one alone took 9 us more under top-k. Blocks of 256 threads lost at every batch under 1,024.
+// After the read, time follows the length of the code, so the short route saves 8 us over a search by histograms.
+// What lost on an H100: blocks of 256 threads, below batch 1,024; more blocks a row, to keep flat rows in L2.
 #include "draw.cuh"
 #include "search.cuh"
 
@@ -58,7 +58,7 @@ __device__ __noinline__ void support_by_tiles(const Arguments& p, const Tiles ti
 }
 
 // Beside top-k it is rarely taken, and is called so that it leaves the short route its registers. Otherwise it is
-// inlined: only the first 64 KB or so of a kernel's code arrive ahead of need, and the rest cost it 3 us.
+// inlined: with a cold L2, code that lies far into the kernel runs several microseconds slower.
 #if TOP_K
 __noinline__
 #endif
@@ -84,8 +84,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
   const u32 here = cluster_index(), at = p.first + here, outer = here < p.inner ? 0 : here / p.inner;
   const LogitRow row{p.logits + outer * p.outer_stride + (here - outer * p.inner) * p.inner_stride, p.step, p.vocab};
   const int begin = rank * p.span + warp() * STRIPE_TILES, end = min((rank + 1) * p.span, tiles);
-  Stripe next;
-  if (!SUMMARISED && begin < end) row.load(next, min(begin + lane() / STRIPE_LANES, end - 1));  // ahead of the settings, which may come from memory too
+  Stripe next;  // loaded ahead of the settings, which may come from memory too
+  if (!SUMMARISED && begin < end) row.load(next, min(begin + lane() / STRIPE_LANES, end - 1));
 
   const float scale = p.settings.scale(at);
   if (threadIdx.x == THREADS - 1) on_chip.counts = {}, on_chip.top_tile = ~0u, on_chip.chance = p.settings.chance(at);
@@ -143,7 +143,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
     return __float2ull_rn(total_of(tallies[tile]) * by_top.exponential(tops[tile]) * by_top.unit);
   };
   on_chip.groups.fill(tiles, whole_tile);
-  if (f.is_greedy() && own == by_top.top) EACH_THREAD(tile, tiles) if (tops[tile] == own) atomicMin(&on_chip.top_tile, tile);
+  if (f.is_greedy() && own == by_top.top)
+    EACH_THREAD(tile, tiles) if (tops[tile] == own) atomicMin(&on_chip.top_tile, tile);
   __syncthreads();
   const u64 whole = warp_sum(on_chip.groups.sums[lane()]);
   const int excess = 20 - __clzll(whole);  // of bits, over a tally's
@@ -159,7 +160,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
     return;
   }
   if (!f.any()) {
-    if (warp() == 0) write_draw(p, at, s, {draw_by_tiles(s, by_top, 0, on_chip.chance, on_chip.groups, whole_tile).key, s.mass});
+    if (warp() == 0) {
+      const Key key = draw_by_tiles(s, by_top, 0, on_chip.chance, on_chip.groups, whole_tile).key;
+      write_draw(p, at, s, {key, s.mass});
+    }
     if (warp() == 1) p.kept[at] = count_kept(s);
     if (p.support_size) support_by_tiles(p, s, row, lowest_key(-LARGEST));
     return;
@@ -174,7 +178,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
     Shortlist shortlist{on_chip.shortlist, on_chip.counts, s};
     if (shortlist.gather(block, bound.floor)) {
       shortlist.rank();
-      if (warp() == 0) write_draw(p, at, s, shortlist.draw(on_chip.chance, by_min_p, p.kept[at], support, p.support_size));
+      if (warp() == 0)
+        write_draw(p, at, s, shortlist.draw(on_chip.chance, by_min_p, p.kept[at], support, p.support_size));
       return;
     }
     team.size = 1;

@@ -109,4 +109,5 @@ def test_doctor(gpu, monkeypatch):
     works = {line.split("  ")[0] for line in result.stdout.splitlines() if line.endswith(" works")}
     hopper = gpu and torch.cuda.get_device_capability() == (9, 0)
     assert ["back end torch" in works, "back end triton" in works, "back end hopper" in works] == [True, gpu, hopper]
+    assert [f"back end {name}, sampling" in works for name in ("torch", "triton", "hopper")] == [True, gpu, hopper]
     assert "flashinfer-python" in result.stdout

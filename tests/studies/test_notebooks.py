@@ -12,12 +12,12 @@ import papermill
 import pytest
 
 from workbench.report.record import MIME, read
-from workbench.studies import linear_logp, parameters
+from workbench.studies import linear_logp, parameters, sampling
 from workbench.studies.render import SHIPPED
 
 NOTEBOOKS = sorted(SHIPPED.glob("*.ipynb"))
 MODULE = """
-import os, signal, time, torch
+import os, signal, time, torch, workbench
 
 def good(hidden, weight, target):
     return -torch.nn.functional.cross_entropy(hidden @ weight.T, target, reduction="none")
@@ -30,6 +30,15 @@ def leaky(hidden, weight, target):
 
 def from_logits(logits, target):
     return logits.float().log_softmax(-1).gather(-1, target[..., None])[..., 0]
+
+def sampler(logits, top_k, top_p, seed):
+    return workbench.sample(logits, top_k=top_k, top_p=top_p, seed=seed).token
+
+def greedy(logits, top_k, top_p, seed):
+    return logits.argmax(-1)
+
+def fused(hidden, weight, *settings):
+    return sampler(hidden @ weight.T, *settings)
 
 def ends(number):
     def contender(hidden, weight, target):
@@ -70,9 +79,10 @@ def test_a_notebook_runs_and_is_fit_for_github(source, tmp_path):
     assert socket.gethostname() not in json.dumps(record).replace('"', " ").split()
 
 
-def test_papermill_sees_every_parameter_and_none_is_derived():
-    declared = papermill.inspect_notebook(str(SHIPPED / "linear_logp.ipynb"))
-    assert declared.keys() == (linear_logp.PARAMETERS | parameters.SHARED).keys()
+@pytest.mark.parametrize("study", [linear_logp, sampling], ids=lambda study: study.__name__)
+def test_papermill_sees_every_parameter_and_none_is_derived(study):
+    declared = papermill.inspect_notebook(str(SHIPPED / f"{study.__name__.rpartition('.')[2]}.ipynb"))
+    assert declared.keys() == (study.PARAMETERS | parameters.SHARED).keys()
     assert all(eval(each["default"], {}) in (None, "sustained", 300, True, 0) for each in declared.values())
 
 
@@ -88,6 +98,21 @@ def test_parameters_and_ones_own_kernels(tmp_path):
     mine = {(row["contender"][10:], row["status"]) for row in record["rows"] if row["contender"].startswith("my_")}
     assert mine == {("good", "ok"), ("flattering", "wrong"), ("leaky", "crashed"), ("from_logits", "ok")}
     assert str(tmp_path) not in (tmp_path / "out.ipynb").read_text()
+
+
+def test_the_sampling_notebooks_parameters_and_ones_own_samplers(tmp_path):
+    given = {"batch": "16", "vocab": "1e3", "top_k": "20", "top_p": ".8", "dtype": "fp32"}
+    given["extra"] = "my_module:sampler,my_module:greedy,my_module:fused"
+    result = run(
+        tmp_path, *(word for pair in given.items() for word in ("-p", *pair)), source=SHIPPED / "sampling.ipynb"
+    )
+    assert result.returncode == 0, result.stderr
+    rows = [row for row in read(tmp_path / "out.ipynb")["rows"] if row["study"] in (sampling.FILTERED, sampling.FUSED)]
+    assert {tuple(row["case"][key] for key in given if key != "extra") for row in rows} == {
+        (16, 1000, 20, 0.8, "float32")
+    }
+    mine = {(row["contender"][10:], row["status"]) for row in rows if row["contender"].startswith("my_")}
+    assert mine == {("sampler", "ok"), ("greedy", "wrong"), ("fused", "ok")}
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
 """Which tokens the filters keep, and the scores and the token that follow."""
 
+import hypothesis
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import workbench as wb
+from tests.kernels.paths import Path
 from tests.kernels.sampling.oracle import checked_sample, each_gpu_path, each_path, each_type, same, seeds
 
 # temperature, top_k, top_p, min_p
@@ -46,6 +50,24 @@ def test_settings_as_numbers(path, row):
 
 
 @each_path
+@hypothesis.settings(max_examples=12)
+@given(
+    st.integers(3, 20_000),
+    st.sampled_from([1e-3, 0.3, 2, 30]),
+    st.sampled_from([-100, 0, 17]),
+    st.sampled_from([None, 0.25, 1]),
+    st.sampled_from([0, 0.5, 0.995]),
+)
+def test_random_rows_and_settings(path, vocab, std, mean, grid, masked):
+    logits = torch.randn(4, vocab, device=path.device) * std + mean
+    logits = logits if grid is None else (logits / grid).round() * grid
+    logits[:, 1:][torch.rand(4, vocab - 1, device=path.device) < masked] = -torch.inf
+    shares, on = torch.rand(4, 4, device=path.device), torch.rand(3, 4, device=path.device) < 0.6
+    filters = {"top_k": (vocab ** shares[0]).long() * on[0], "top_p": 1 - shares[1] ** 3 * on[1]}
+    checked_sample(path, logits.to(path.dtype), **filters, min_p=shares[2] ** 6 * on[2], temperature=shares[3] + 0.3)
+
+
+@each_path
 @pytest.mark.parametrize("vocab", [1, 2, 127, 129])
 def test_tiny_vocabularies(path, vocab):
     checked_sample(path, path.randn(len(MIXED), vocab), **by_row(MIXED, path.device))
@@ -62,7 +84,7 @@ def test_real_vocabularies(path, vocab):
 @pytest.mark.gpu
 def test_a_vocabulary_past_the_tuned_kernels_limit():
     logits, settings = torch.randn(len(MIXED), 600_000, device="cuda") * 3, by_row(MIXED, "cuda")
-    checked_sample(type("Default", (), {"backend": None}), logits, **settings)
+    checked_sample(Path(None, "cuda", torch.float32), logits, **settings)
     with pytest.raises(ValueError, match="backend 'hopper' needs"):
         wb.sample(logits, backend="hopper")
 

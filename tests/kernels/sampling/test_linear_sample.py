@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import workbench as wb
-from tests.kernels.paths import assert_within, each_gpu_path, each_path, each_type
+from tests.kernels.paths import Path, assert_within, bf16, each_gpu_path, each_path, each_type
 from tests.kernels.sampling import oracle
 from tests.kernels.sampling.oracle import assert_sample, same, seeds
 from tests.kernels.sampling.test_kept_set import MIXED, by_row
@@ -48,6 +48,13 @@ def test_slabs_of_rows_change_nothing(path, monkeypatch):
     whole = wb.linear_sample(hidden, weight, **options)
     monkeypatch.setattr(workspace, "DEFAULT", 20_000)
     torch.testing.assert_close(wb.linear_sample(hidden, weight, **options), whole)
+
+
+@pytest.mark.gpu
+def test_a_head_past_the_tuned_kernels_limit():
+    hidden, weight, _ = Path(None, "cuda", bf16).head(3, 64, 600_000)
+    options = {"top_k": 50, "top_p": 0.9, "seed": 1}
+    assert_sample(wb.linear_sample(hidden, weight, **options), exact_logits(hidden, weight), **options, **ROUNDING)
 
 
 @each_path

@@ -1,100 +1,20 @@
-"""The PyTorch back end, for any device: fp32 logits, a chunk of the vocabulary or the support at a time."""
-
-from collections.abc import Iterator
-from typing import NamedTuple
+"""The PyTorch back end, for any device: both passes over the chunks of chunks.py."""
 
 import torch
 from torch import Tensor
 
-from workbench.kernels.logp.problem import Gradients, Problem, Scores, Upstream, as_rows
+from workbench.kernels.logp.chunks import Chunk, Rows, chunks, live_rows
+from workbench.kernels.logp.problem import Gradients, Problem, Scores, Upstream
 
 LOWEST = torch.finfo(torch.float32).min
-CHUNK_BYTES = 4 << 20  # a larger chunk falls out of the caches
-NARROWEST = 512  # fewer columns starve the products
-
-
-class _Rows(NamedTuple):
-    """The rows that are scored."""
-
-    place: Tensor  # among all rows
-    target: Tensor
-    temperature: Tensor  # [rows, 1]
-    hidden: Tensor | None  # fp32
-    support: Tensor | None  # [rows, K], with -1 for an id that is repeated
-
-
-class _Chunk(NamedTuple):
-    z: Tensor  # [rows, width], capped
-    columns: slice  # of the vocabulary or the support
-    ids: Tensor | None  # [rows, width] of the support
-    weight: Tensor | None  # fp32: [width, H], or [rows, width, H] for the support
-    targets: tuple[Tensor, Tensor]  # where they are in z
-
-
-def _live(p: Problem) -> _Rows:
-    target = p.target.flatten().long()
-    given = torch.full_like(target, p.temperature, dtype=torch.float32) if p.temperatures is None else p.temperatures
-    temperature = given.flatten().masked_fill(given.flatten() == 0, 1)
-    valid = (target >= 0) & (target < p.vocab) & (temperature > 0) & temperature.isfinite()
-    support = None if p.support is None else p.support.view(p.rows, -1).long()
-    if support is not None:
-        valid &= (support[:, 0] >= -1) & (support[:, -1] < p.vocab)
-        support = torch.cat([support[:, :1], support[:, 1:].masked_fill(support.diff() == 0, -1)], 1)
-    place = (valid & (target != p.ignore_index)).nonzero()[:, 0]
-    hidden = None if p.weight is None else p.x.reshape(p.rows, -1)[place].float()
-    return _Rows(place, target[place], temperature[place, None], hidden, None if support is None else support[place])
-
-
-def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: slice | Tensor) -> Tensor:
-    """`weight` holds the rows of these tokens, for all of `hidden` or for each row of it."""
-    with torch.autocast(hidden.device.type, enabled=False):
-        z = hidden @ weight.T if weight.ndim == 2 else (weight @ hidden[..., None])[..., 0]
-    return z if bias is None else z.add_(bias[tokens])
-
-
-def capped(z: Tensor, softcap: float | None) -> Tensor:
-    return z if softcap is None else z.div_(softcap).tanh_().mul_(softcap)
-
-
-def _vocabulary_chunks(p: Problem, rows: _Rows) -> Iterator[_Chunk]:
-    depth = 0 if p.weight is None else p.weight.shape[1]
-    width = max(CHUNK_BYTES // 4 // max(p.rows, depth), NARROWEST)
-    for start in range(0, p.vocab, width):
-        columns, weight = slice(start, start + width), None
-        if p.weight is None or rows.hidden is None:
-            z = as_rows(p.x)[..., columns].reshape(p.rows, -1).index_select(0, rows.place).float()
-        else:
-            weight = p.weight[columns].float()
-            z = head_logits(rows.hidden, weight, p.bias, columns)
-        here = ((rows.target >= start) & (rows.target < start + width)).nonzero()[:, 0]
-        yield _Chunk(capped(z, p.softcap), columns, None, weight, (here, rows.target[here] - start))
-
-
-def _support_chunks(p: Problem, rows: _Rows, support: Tensor) -> Iterator[_Chunk]:
-    width = max(CHUNK_BYTES // 4 // (p.rows * (1 if p.weight is None else p.weight.shape[1])), 1)
-    for start in range(0, support.shape[1], width):
-        columns, weight = slice(start, start + width), None
-        ids = support[:, columns]
-        if p.weight is None or rows.hidden is None:
-            logits, place = as_rows(p.x), rows.place[:, None]
-            z = logits[place // logits.shape[1], place % logits.shape[1], ids].float()
-        else:
-            weight = p.weight[ids].float().masked_fill_(ids[..., None] < 0, 0)
-            z = head_logits(rows.hidden, weight, p.bias, ids)
-        here, there = (ids == rows.target[:, None]).nonzero().T
-        yield _Chunk(capped(z, p.softcap).masked_fill_(ids < 0, -torch.inf), columns, ids, weight, (here, there))
-
-
-def _chunks(p: Problem, rows: _Rows) -> Iterator[_Chunk]:
-    return _vocabulary_chunks(p, rows) if rows.support is None else _support_chunks(p, rows, rows.support)
 
 
 def forward(p: Problem, scores: Scores) -> None:
-    rows = _live(p)
+    rows = live_rows(p)
     # A column a chunk, and one for the target. It stays out of the sums, so that 1 - p keeps its digits near p = 1.
     picked = torch.full_like(rows.temperature, -torch.inf)
     tops, totals, moments = [picked], [torch.ones_like(picked)], [torch.zeros_like(picked)]
-    for z, *_, targets in _chunks(p, rows):
+    for z, *_, targets in chunks(p, rows):
         picked[targets[0], 0] = z[targets]
         z[targets] = -torch.inf
         tops.append(z.amax(1, keepdim=True).clamp(min=LOWEST))
@@ -121,7 +41,7 @@ def forward(p: Problem, scores: Scores) -> None:
 class _Sums:
     """The gradients, from those of each chunk's logits."""
 
-    def __init__(self, p: Problem, rows: _Rows, gradients: Gradients) -> None:
+    def __init__(self, p: Problem, rows: Rows, gradients: Gradients) -> None:
         self.rows, self.gradients = rows, gradients
         self.of_x = None if gradients.x is None else gradients.x.zero_().view(p.rows, -1)
         self.of_hidden = None if rows.hidden is None or self.of_x is None else torch.zeros_like(rows.hidden)
@@ -134,7 +54,7 @@ class _Sums:
             for g in gradients[1:]
         )
 
-    def add_columns(self, chunk: _Chunk, of_z: Tensor) -> None:
+    def add_columns(self, chunk: Chunk, of_z: Tensor) -> None:
         if chunk.weight is None and self.of_x is not None:
             self.of_x[:, chunk.columns].index_copy_(0, self.rows.place, of_z.to(self.of_x.dtype))
         if chunk.weight is not None and self.of_hidden is not None:
@@ -144,7 +64,7 @@ class _Sums:
         if self.of_bias is not None:
             self.of_bias[chunk.columns] = of_z.sum(0)
 
-    def add_ids(self, chunk: _Chunk, ids: Tensor, of_z: Tensor) -> None:
+    def add_ids(self, chunk: Chunk, ids: Tensor, of_z: Tensor) -> None:
         row, place = (ids >= 0).nonzero().T
         token, entry = ids[row, place], of_z[row, place]
         if chunk.weight is None and self.of_x is not None:
@@ -169,13 +89,13 @@ class _Sums:
 def backward(
     p: Problem, stats: Tensor, kept: Tensor | None, upstream: Upstream, gradients: Gradients, live: int | None
 ) -> None:
-    rows = _live(p)
+    rows = live_rows(p)
     top, log_sum, miss, entropy, picked = stats[rows.place, :5].split(1, 1)
     of_logp = upstream.logp.view(-1, 1)[rows.place] / rows.temperature
     if rows.support is not None:
         of_logp.masked_fill_(picked.isneginf(), 0)
     sums = _Sums(p, rows, gradients)
-    for chunk in _chunks(p, rows):
+    for chunk in chunks(p, rows):
         cap_slope = None if p.softcap is None else 1 - (chunk.z / p.softcap).clamp_(min=-1).square_()
         log_p = chunk.z.sub_(top).div_(rows.temperature).sub_(log_sum)
         of_z = (log_p.exp_() if upstream.entropy is None else log_p.exp()).mul_(-of_logp)

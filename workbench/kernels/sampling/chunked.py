@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from workbench.kernels.logp.chunked import NARROWEST, capped, head_logits
+from workbench.kernels.logp.chunks import NARROWEST, capped, head_logits
 from workbench.kernels.sampling import philox
 from workbench.kernels.sampling.problem import TOP_P_SLACK, Problem, Sample, Settings, by_row
 

@@ -10,7 +10,7 @@ from workbench.kernels.logp import workspace
 from workbench.kernels.logp.rows import Packing, addressing, load_rows, padded, row_block, row_grid, store_rows
 from workbench.kernels.logp.softmax import row_offset, scale_of
 from workbench.kernels.logp.tiles import Backend, Job, padded_bias
-from workbench.kernels.sampling.problem import Problem, Slab
+from workbench.kernels.sampling.problem import SLAB_ROWS, Problem, Slab
 from workbench.kernels.sampling.settings import setting, setting_arguments
 
 
@@ -38,14 +38,14 @@ def slabs(backend: Backend, p: Problem) -> Iterator[Slab]:
     depth, width, bias = p.x.shape[-1], backend.tile_columns(p.weight), padded_bias(p.bias)
     tiles = -(-p.vocab // width)
     fitting = workspace.DEFAULT // (4 * tiles * width + depth * p.x.itemsize)
-    height = min(p.rows, fitting // workspace.ROWS * workspace.ROWS or max(fitting, 1))
+    height = min(p.rows, SLAB_ROWS, fitting // workspace.ROWS * workspace.ROWS or max(fitting, 1))
     hidden, logits = padded(p.x, height, depth), p.x.new_empty((height, tiles * width), dtype=torch.float32)
     partials = logits.new_empty((height, tiles, 4))
     count, targets = (logits.new_empty(size, dtype=torch.int32) for size in (1, height))
     packing = Packing(count, targets, targets, logits.new_empty(height))  # the job reads no order
     for first in range(0, p.rows, height):
         if (rows := p.rows - first) < height:
-            hidden, logits = hidden[:rows], logits[:rows]
+            hidden, logits, partials = hidden[:rows], logits[:rows], partials[:rows]
         _prepare[row_grid(*hidden.shape)](
             *addressing(p.x), *setting_arguments(p.settings.temperature), first, *hidden.shape, hidden,
             hidden.stride(0), count, targets, packing.scale,

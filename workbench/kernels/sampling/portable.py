@@ -1,4 +1,4 @@
-"""The sampler in portable Triton. One kernel sums up tiles of logits, and the read bounds it. A second takes a row.
+"""The sampler in portable Triton. After summaries.py, a program takes a row.
 
 The tiles' maxima bound the cut from below. Where that leaves few tokens, they are gathered and compared in pairs.
 Otherwise search.py narrows the cut over several passes. One uniform number then picks a token in the order of the ids.
@@ -6,7 +6,6 @@ Otherwise search.py narrows the cut over several passes. One uniform number then
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.rows import addressing
@@ -18,7 +17,6 @@ from workbench.kernels.sampling.search import (
     FEW,
     LAST_ID,
     UNIT,
-    WALK,
     Row,
     activate,
     collect,
@@ -32,34 +30,12 @@ from workbench.kernels.sampling.search import (
     token_of,
 )
 from workbench.kernels.sampling.settings import setting, setting_arguments
+from workbench.kernels.sampling.summaries import MOST_TILES, summarise
 
-MOST_TILES = 2048  # a larger vocabulary gets wider tiles
-SLAB = 2048  # rows a launch, each of which has its scratch memory
 TOP_P_SLACK = tl.constexpr(problem.TOP_P_SLACK)
 ADDRESSING = "inner", "outer_stride", "inner_stride", "first"
 SETTINGS = "temperatures", "t_stride", "top_ks", "k_stride", "top_k", "top_ps", "p_stride", "min_ps", "m_stride"
 DRAW = "seeds", "seed_stride", "seed", "offsets", "offset_stride", "offset"
-
-
-@kernel(*ADDRESSING, *SETTINGS[:2])
-def _summarise(
-    logits: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, vocab: Int,
-    first: Int, temperatures: Ptr | None, t_stride: Int, temperature: Val, summaries: Ptr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    AT_ONCE: tl.constexpr = max(WALK // WIDTH, 1)
-    here, tile = tl.program_id(1), tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)
-    tiles, logits = tl.cdiv(vocab, WIDTH), logits + row_offset(first + here, inner, outer_stride, inner_stride, ALIGN)
-    z, _ = load_tiles(Row(logits, step, vocab, 0.0, 0.0), tile, tile < tiles, WIDTH)
-    scale, _valid = scale_of(setting(temperatures, t_stride, temperature, first + here))
-    top = tl.maximum(tl.max(z, 1), -LARGEST)
-    # In integers, since the order of a sum follows the layout, and that the row's alignment.
-    e = exponential(z, top[:, None], scale)[0]
-    total = tl.sum((tl.where(e <= 1, e, 0.0) * UNIT).to(tl.int64), 1).to(tl.float32) / UNIT
-    broken = tl.max(tl.where(e <= 1, 0, 1), 1) > 0
-    mine = summaries + (here * tiles + tile) * 4
-    tl.store(mine, top, tile < tiles)
-    tl.store(mine + 1, tl.where(broken, float("nan"), total), tile < tiles)
-    tl.store(mine + 2, tl.sum((z > float("-inf")).to(tl.float32), 1), tile < tiles)
 
 
 @triton.jit
@@ -197,29 +173,23 @@ def _draw(
             tl.store(support + at.to(tl.int64) * support_size + place, -1, place < support_size)
 
 
-def _launch(p: Problem, logits: Tensor, row_first: int, rows: int, slab: Slab, out: Sample) -> None:
-    """`row_first` is the place in `logits` of the slab's first row."""
-    tiles = max(triton.next_power_of_2(slab.summaries.shape[1]), FEW.value)
+def _launch(p: Problem, slab: Slab, row_first: int, out: Sample) -> None:
+    """`row_first` is the place of the slab's first row in its logits."""
+    rows, tiles = len(slab.summaries), max(triton.next_power_of_2(slab.summaries.shape[1]), FEW.value)
     scratch = out.token.new_empty(rows * (2 * tiles + BINS.value))
     settings = [argument for each in p.settings for argument in setting_arguments(each)]
     _draw[(rows,)](
-        *addressing(logits), p.vocab, row_first, slab.first, *settings, slab.summaries, scratch,
-        *out, p.support, tiles, slab.width, num_warps=8, enable_fp_fusion=False,
+        *addressing(slab.logits), p.vocab, row_first, slab.first, *settings, slab.summaries, scratch, *out, p.support,
+        tiles, slab.width, num_warps=8, enable_fp_fusion=False,
     )  # fmt: skip
 
 
 def from_summaries(p: Problem, slab: Slab, out: Sample) -> None:
-    _launch(p, slab.logits, 0, len(slab.logits), slab, out)
+    if slab.summaries.shape[1] > MOST_TILES:  # more than a program can hold
+        slab = summarise(p, slab.logits, 0, slab.first, len(slab.logits))
+    _launch(p, slab, 0, out)
 
 
 def from_logits(p: Problem, out: Sample) -> None:
-    width = max(triton.next_power_of_2(-(-p.vocab // MOST_TILES)), 128)
-    tiles = -(-p.vocab // width)
-    summaries = out.logp.new_empty((min(p.rows, SLAB), tiles, 4))
-    for first in range(0, p.rows, SLAB):
-        rows = min(SLAB, p.rows - first)
-        _summarise[(-(-tiles // max(WALK.value // width, 1)), rows)](
-            *addressing(p.x), p.vocab, first, *setting_arguments(p.settings.temperature), summaries, width,
-            enable_fp_fusion=False,
-        )  # fmt: skip
-        _launch(p, p.x, first, rows, Slab(first, p.x, summaries, width), out)
+    for first in range(0, p.rows, problem.SLAB_ROWS):
+        _launch(p, summarise(p, p.x, first, first, min(problem.SLAB_ROWS, p.rows - first)), first, out)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 # A goal for top-p is smaller by the rounding of top_p to fp32, so that 3 of 10 equal tokens reach 0.3.
 TOP_P_SLACK = 1 - 2**-23
+SLAB_ROWS = 2048  # at most, since each has scratch memory
 
 
 class Sample(NamedTuple):
@@ -51,7 +52,7 @@ class Slab(NamedTuple):
     """Rows `first` onwards of a problem, as logits whose tiles are summed up."""
 
     first: int
-    logits: Tensor  # [rows, V]
+    logits: Tensor
     summaries: Tensor  # [rows, tiles, 4]: the top, the total, the count of finite logits, and padding
     width: int  # of a tile
 
