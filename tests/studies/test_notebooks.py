@@ -37,8 +37,8 @@ def sampler(logits, top_k, top_p, seed):
 def greedy(logits, top_k, top_p, seed):
     return logits.argmax(-1)
 
-def fused(hidden, weight, *settings):
-    return sampler(hidden @ weight.T, *settings)
+def fused(hidden, weight, top_k, top_p, seed):
+    return sampler(hidden @ weight.T, top_k, top_p, seed)
 
 def ends(number):
     def contender(hidden, weight, target):

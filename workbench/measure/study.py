@@ -43,8 +43,6 @@ class Study:
     timer: str | None = None  # on a GPU, in place of the settings'
 
     def __post_init__(self) -> None:
-        if (self.reference is None) == (self.judge is None):
-            raise ValueError("a study needs either a reference or a judge")
         for case in self.cases:
             if case.get("pass", "forward") not in PASSES:
                 raise ValueError(f"pass must be one of {PASSES}, got {case['pass']!r}")

@@ -159,7 +159,7 @@ def race(
         name,
         [{"name": key, "pass": "forward+backward" if backward else "forward"} for key in leaves],
         case_inputs,
-        reference,  # type: ignore[arg-type]
+        reference,
         baseline,
         lambda case: work[case["name"]],
         writes=written,

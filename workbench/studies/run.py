@@ -32,6 +32,8 @@ def _check(study: Study, contenders: Mapping[str, Contender]) -> None:
             raise ValueError(f"contender {name!r} has the name of one of the study's yardsticks")
     if study.baseline not in contenders:
         raise ValueError(f"the baseline {study.baseline!r} must be one of the contenders, {list(contenders)}")
+    if (study.reference is None) == (study.judge is None):
+        raise ValueError("a study needs either a reference or a judge")
     if not 1 <= len(study.cases) <= MAX_CASES:
         raise ValueError(f"a study must have 1 to {MAX_CASES} cases, got {len(study.cases)}")
 
