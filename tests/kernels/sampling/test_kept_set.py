@@ -125,6 +125,14 @@ def test_top_p_stops_where_the_mass_just_reaches_it(path):
 
 
 @each_path
+def test_top_p_that_ends_in_a_tail_of_tiny_probabilities(path):
+    logits = path.randn(2, 100_000) / 16 - 22.5  # under 2^-32 each, and 2e-5 together
+    logits[:, 777] = 0
+    result = checked_sample(path, logits, top_p=torch.tensor([1 - 1e-5, 1 - 5e-6], device=path.device))
+    assert 30_000 < result.kept[0] < result.kept[1] < 80_000
+
+
+@each_path
 def test_likely_tokens_crowded_into_a_few_tiles(path):
     logits = path.randn(len(MIXED), 20_000) - 3 * torch.arange(1, 20_001, device=path.device).log().to(path.dtype)
     checked_sample(path, logits, **by_row(MIXED, path.device))
