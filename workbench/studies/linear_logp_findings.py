@@ -9,7 +9,7 @@ from workbench.report.record import Record, Row
 from workbench.report.tables import Race, of_study, ok_row
 from workbench.report.text import Shown, figure
 from workbench.studies.linear_logp import ALL_ROWS, CHUNKED_LIGER, GEMM, KEEPING, TARGET_SHAPES, gemms, gradient_mib
-from workbench.studies.targets import relative_to, verdict
+from workbench.studies.targets import IN_GEMMS, relative_to, verdict
 
 FORWARD, TRAINING = "forward", "forward+backward"
 UNNAMED = "eager", "Liger", CHUNKED_LIGER, "Cut Cross-Entropy", "workbench, portable", GEMM  # in the sentence
@@ -31,7 +31,6 @@ def _million_tokens_a_second(row: Row, race: Race) -> float:
     return float(row["case"]["batch"] * row["case"]["sequence"] / row["ms"] / 1e3)
 
 
-IN_GEMMS = {"G": relative_to(GEMM)}
 OF_ALL_ROWS = {"share of the full time": relative_to(ALL_ROWS)}
 TOKEN_RATE = {"M tokens/s": _million_tokens_a_second}
 
@@ -127,7 +126,7 @@ def _head_targets(record: Record) -> Iterator[list[str]]:
         }
         if measured:
             cells = [figure(measured[shape]) or "failed" if shape in measured else "" for shape in TARGET_SHAPES]
-            outcome = verdict(list(measured.values()), lambda value, bound=target.bound: value <= bound)  # type: ignore[misc]
+            outcome = verdict(list(measured.values()), most=target.bound)
             yield [target.title, f"≤ {target.bound:g}", *cells, outcome]
 
 
@@ -137,7 +136,7 @@ def _logits_targets(record: Record) -> Iterator[list[str]]:
         if (case["batch"] * case["sequence"], case["vocab"], case["dtype"]) == (16_384, 128_256, "float16"):
             share = row["gb_per_s"] / record["ceilings"]["gb_per_s"] if row else None
             title = f"{case['pass']}, share of the copy bandwidth"
-            yield [title, "≥ 0.9", figure(share) or "failed", verdict([share], lambda value: value >= 0.9)]
+            yield [title, "≥ 0.9", figure(share) or "failed", verdict([share], least=0.9)]
 
 
 def targets(record: Record) -> Shown:

@@ -107,7 +107,7 @@ class Plan:
         self.training = [
             given[name] or [size] for name, size in zip(("tokens", "hidden", "vocab"), training, strict=True)
         ]
-        self.has_flashinfer = self.on_gpu and peers.installed("flashinfer-python") is not None
+        self.baseline = FLASHINFER if self.on_gpu and peers.installed("flashinfer-python") else TOPK
         extra = parameters.functions(given["extra"])
         self.extra_fused = {name: function for name, function in extra.items() if parameters.arity(function) == 5}
         self.extra = {name: function for name, function in extra.items() if name not in self.extra_fused}
@@ -119,7 +119,7 @@ class Plan:
         sizes = [{"vocab": vocab, "batch": batch} for vocab, batch in itertools.product(self.vocabs, batches)]
         cases = [size | variant for variant in variants for size in sizes]
         options: dict[str, Any] = {"yardsticks": {READ: one_read}, "judge": draws.Draws, "timer": "graph"} | more
-        return Study(name, cases, inputs, None, FLASHINFER if self.has_flashinfer else TOPK, logits_work, **options)
+        return Study(name, cases, inputs, None, self.baseline, logits_work, **options)
 
     def _each_dtype(self, **filters: Any) -> list[Case]:
         return [{"dtype": dtype, **filters} for dtype in self.dtypes]
@@ -151,9 +151,9 @@ class Plan:
         return [{"vocab": v, "hidden": h, "batch": b, "dtype": self.head_dtype, **self.filters} for v, h, b in sizes]
 
     def fused(self, inputs: Inputs) -> Study:
-        baseline, cases = FLASHINFER if self.has_flashinfer else TOPK, self._heads(self.decoding)
+        cases = self._heads(self.decoding)
         return Study(
-            FUSED, cases, inputs, None, baseline, head_work, {GEMM: bare_gemm}, judge=draws.Draws, timer="graph"
+            FUSED, cases, inputs, None, self.baseline, head_work, {GEMM: bare_gemm}, judge=draws.Draws, timer="graph"
         )
 
     def gap(self, inputs: Inputs, baseline: str) -> Study:

@@ -1,5 +1,6 @@
 """What notebooks/sampling.ipynb reads out of its record: the sentence, the targets, the plots."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from workbench.report.tables import Race, of_study, ok_row
 from workbench.report.text import Shown, figure
 from workbench.studies import sampling as study
 from workbench.studies.linear_logp import GEMM
-from workbench.studies.targets import relative_to, verdict
+from workbench.studies.targets import IN_GEMMS, relative_to, verdict
 
 OURS = "workbench"
 SHORT = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -31,7 +32,6 @@ def _over_flashinfer(row: Row, race: Race) -> float | None:
 
 
 RATES = {"M tokens/s": lambda row, _: row["case"]["batch"] / row["ms"] / 1e3, "reads": relative_to(study.READ)}
-IN_GEMMS = {"G": relative_to(GEMM)}
 
 
 def _races(record: Record, name: str, **case: Any) -> list[Race]:
@@ -99,15 +99,12 @@ class Target(NamedTuple):
     case: dict[str, Any]
     batches: range
     measure: Callable[[Row, Race], float | None]
-    least: float = 0
-    most: float = 0
+    least: float = -math.inf
+    most: float = math.inf
 
     @property
     def bound(self) -> str:
-        return f"≥ {self.least:g}" if self.least else f"≤ {self.most:g}"
-
-    def met(self, value: float) -> bool:
-        return value >= self.least if self.least else value <= self.most
+        return f"≥ {self.least:g}" if self.most == math.inf else f"≤ {self.most:g}"
 
 
 KP = {"top_k": study.TOP_K, "top_p": study.TOP_P}
@@ -162,7 +159,7 @@ def _by_batch(record: Record) -> Shown:
     lines = [
         [target.title, target.bound]
         + [figure(values[batch]) or "no figure" if batch in values else "" for batch in batches]
-        + [verdict(list(values.values()), target.met)]
+        + [verdict(list(values.values()), target.least, target.most)]
         for target in TARGETS
         if (values := measured[target.title])
     ]
@@ -184,7 +181,7 @@ def _for_the_trainer(record: Record) -> Shown:
         if name.startswith(OURS)
     ]
     lines = [
-        [title, f"≤ {most:g}", figure(value) or "no figure", verdict([value], lambda value, most=most: value <= most)]  # type: ignore[misc]
+        [title, f"≤ {most:g}", figure(value) or "no figure", verdict([value], most=most)]
         for title, most, value in found
     ]
     return text.table(["for the trainer", "target", "measured", ""], lines)
@@ -196,15 +193,13 @@ def targets(record: Record) -> Shown:
     return _by_batch(record) + _for_the_trainer(record)
 
 
-def _panels(
-    record: Record, title: str, panels: dict[str, list[Race]], rows: int = 1, floor: str = study.READ
-) -> plots.Canvas:
+def _panels(record: Record, title: str, panels: dict[str, list[Race]], rows: int = 1) -> plots.Canvas:
     canvas = plots.Canvas(
         record, f"{title}: lower is better", rows, len(panels) // rows, height=3.2 if rows == 1 else 2.6
     )
     for axes, (name, races) in zip(canvas.panels, panels.items(), strict=True):
         value = _in_a_loop if races[0]["study"] == study.EAGER else _microseconds
-        plots.curves(canvas, axes, races, "batch", value, floor)
+        plots.curves(canvas, axes, races, "batch", value, study.READ)
         axes.set(title=name, ylabel="latency (µs)")
     return canvas
 

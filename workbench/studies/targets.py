@@ -1,10 +1,11 @@
 """What the notebooks' tables of targets share."""
 
-from collections.abc import Callable
+import math
 
 from workbench.measure.statistics import speedup
 from workbench.report import tables
 from workbench.report.record import Row
+from workbench.studies.linear_logp import GEMM
 
 
 def relative_to(other: str) -> tables.Column:
@@ -17,5 +18,8 @@ def relative_to(other: str) -> tables.Column:
     return ratio
 
 
-def verdict(values: list[float | None], met: Callable[[float], bool]) -> str:
-    return "met" if all(value is not None and met(value) for value in values) else "MISSED"
+IN_GEMMS = {"G": relative_to(GEMM)}
+
+
+def verdict(values: list[float | None], least: float = -math.inf, most: float = math.inf) -> str:
+    return "met" if all(value is not None and least <= value <= most for value in values) else "MISSED"
