@@ -22,6 +22,10 @@ __device__ inline u32 cluster_size() {
 
 __device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// The two halves of a barrier that orders no memory.
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 // Orders only a block's writes to its own shared memory before the others' reads, which spares a fence over the GPU.
 __device__ inline void cluster_sync_shared() {
   __syncwarp();

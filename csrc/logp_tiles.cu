@@ -8,6 +8,7 @@
 // What lost on an H100: both warpgroups on one 128 x 256 tile (the epilogue shows: 5 to 10% slower); 64 x 256
 // tiles in turns, or no multicast (L2 traffic, over 20% slower).
 #include "hopper.cuh"
+#include "wgmma.cuh"
 
 // The launcher defines BF16, REDUCE, STORE, LOGITS, ENTROPY, BIAS and SOFTCAP as 0 or 1, and the tile's sizes.
 static_assert(BM == 128 && BN == 192, "a warpgroup's tile is two WGMMAs of 64 x 192");
@@ -23,19 +24,6 @@ struct Arguments {
   float *partials, *picked, *logits;
   int first, rows, start, columns, stored, depth, band, pitch;
   float softcap, lost;
-};
-
-struct Ring {
-  int stage = 0;
-  u32 parity = 0;
-
-  __device__ void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-  __device__ void skip(int steps) {
-    parity ^= (stage + steps) / STAGES % 2;
-    stage = (stage + steps) % STAGES;
-  }
 };
 
 // A cluster's work items. A band of rows stays in L2 while the vocabulary streams past it.
@@ -167,13 +155,13 @@ extern "C" __global__ __launch_bounds__(384, 1) void logp_tiles(const __grid_con
   const int steps = (p.depth + BK - 1) / BK, me = blockIdx.x / blocks, clusters = gridDim.x / blocks;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // the shuffle marks it uniform
 
-  if (threadIdx.x < STAGES) {
-    barrier_init(full + 8 * threadIdx.x, 1);
-    barrier_init(empty + 8 * threadIdx.x, 4 * blocks);  // a multicast overwrites the stage in every block
+  if (threadIdx.x == 0) {
+    barriers_init<STAGES>(full, 1);
+    barriers_init<STAGES>(empty, 4 * blocks);  // a multicast overwrites the stage in every block
   }
   cluster_sync();
 
-  Ring ring;
+  Ring<STAGES> ring;
   if (warp >= 8) {
     release_registers<24>();
     for (int item = me; threadIdx.x == 256 && item < schedule.size(); item += clusters) {

@@ -3,13 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from workbench.kernels.fp8 import fp8_gemm, quantize_fp8
 from workbench.kernels.logp import linear_logp, logp
 from workbench.kernels.sampling import Sample, linear_sample, sample
 
 if TYPE_CHECKING:
     from workbench.studies.race import race
 
-__all__ = ["Sample", "linear_logp", "linear_sample", "logp", "race", "sample"]
+__all__ = ["Sample", "fp8_gemm", "linear_logp", "linear_sample", "logp", "quantize_fp8", "race", "sample"]
 
 
 def __getattr__(name: str) -> Any:

@@ -60,6 +60,14 @@ def sampling(rows, dtype, every_option):
         wb.linear_sample(hidden, weight, bias, softcap=30.0, **options)
 
 
+def fp8(rows, dtype, every_option):
+    options = {"power_of_two": every_option, "backend": "triton"}
+    a = wb.quantize_fp8(torch.zeros(rows, 384, dtype=dtype), **options)
+    b = wb.quantize_fp8(torch.zeros(200, 384, dtype=dtype), (128, 128) if every_option else (1, 128), **options)
+    out = torch.zeros(rows, 200) if every_option else None
+    wb.fp8_gemm(*a, *b, out=out, accumulate=every_option, backend="triton")
+
+
 def main(name, dtype):
     target, shared_bytes = TARGETS[name]
     driver = SimpleNamespace(
@@ -79,10 +87,12 @@ def main(name, dtype):
     triton.JITFunction.run = compile_only
     CompiledKernel.__getitem__ = lambda kernel, grid: lambda *arguments, stream: None
     backends.choose = lambda backend, device, unfit: backend
+    backends.is_hopper = lambda device: name == "sm_90"
     for rows in 20, 1, 16, 257, 700, 2048:  # from 700 on, the exponentials outgrow the workspace
         for every_option in False, True:
             log_probabilities(rows, getattr(torch, dtype), every_option)
             sampling(rows, getattr(torch, dtype), every_option)
+            fp8(rows, getattr(torch, dtype), every_option)
 
 
 if __name__ == "__main__":

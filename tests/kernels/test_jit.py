@@ -6,6 +6,8 @@ import torch
 
 from workbench.kernels import jit
 from workbench.kernels.expect import FLOATS
+from workbench.kernels.fp8 import hopper as fp8
+from workbench.kernels.fp8 import tiles
 from workbench.kernels.logp import hopper
 from workbench.kernels.sampling import hopper as sampler
 
@@ -30,6 +32,23 @@ SAMPLERS += [(torch.bfloat16, sampler.WIDTH, 1, 0, *(i == alone for i in range(5
 def test_sample_compiles(variant):
     _, report = jit.compile_cubin("sample", sampler.defines(*variant))
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256 and "warning" not in report
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [(4, 4, 0, 0, 1, 0), (1, 1, 0, 0, 1, 0), (4, 4, 1, 0, 1, 0), (2, 1, 0, 1, 1, 1), (1, 2, 1, 0, 0, 1)],
+    ids=str,
+)
+def test_every_fp8_tile_compiles_to_asynchronous_products(kind):
+    for tile in tiles.menu(*kind[:3]):
+        _, report = jit.compile_cubin("fp8_gemm", fp8.defines(fp8.Kind(*kind), tile))
+        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 64, tile
+        assert "Performance Loss" not in report and "warning" not in report, tile
+
+
+def test_the_fp8_fold_compiles():
+    _, report = jit.compile_cubin("fp8_fold", (("ROWS", fp8.FOLD_ROWS),))
+    assert " 0 bytes spill stores" in report and "warning" not in report
 
 
 def test_a_failed_compile_raises_with_the_compilers_message():

@@ -12,7 +12,7 @@ import papermill
 import pytest
 
 from workbench.report.record import MIME, read
-from workbench.studies import linear_logp, parameters, sampling
+from workbench.studies import fp8_gemm, linear_logp, parameters, sampling
 from workbench.studies.render import SHIPPED
 
 NOTEBOOKS = sorted(SHIPPED.glob("*.ipynb"))
@@ -39,6 +39,12 @@ def greedy(logits, top_k, top_p, seed):
 
 def fused(hidden, weight, top_k, top_p, seed):
     return sampler(hidden @ weight.T, top_k, top_p, seed)
+
+def gemm(a, a_scales, b, b_scales):
+    return workbench.fp8_gemm(a, a_scales, b, b_scales, out_dtype=torch.float32)
+
+def one_scale_a_block(a, a_scales, b, b_scales):
+    return workbench.fp8_gemm(a, a_scales, b, b_scales[::128])
 
 def ends(number):
     def contender(hidden, weight, target):
@@ -79,7 +85,7 @@ def test_a_notebook_runs_and_is_fit_for_github(source, tmp_path):
     assert socket.gethostname() not in json.dumps(record).replace('"', " ").split()
 
 
-@pytest.mark.parametrize("study", [linear_logp, sampling], ids=lambda study: study.__name__)
+@pytest.mark.parametrize("study", [fp8_gemm, linear_logp, sampling], ids=lambda study: study.__name__)
 def test_papermill_sees_every_parameter_and_none_is_derived(study):
     declared = papermill.inspect_notebook(str(SHIPPED / f"{study.__name__.rpartition('.')[2]}.ipynb"))
     assert declared.keys() == (study.PARAMETERS | parameters.SHARED).keys()
@@ -113,6 +119,18 @@ def test_the_sampling_notebooks_parameters_and_ones_own_samplers(tmp_path):
     }
     mine = {(row["contender"][10:], row["status"]) for row in rows if row["contender"].startswith("my_")}
     assert mine == {("sampler", "ok"), ("greedy", "wrong"), ("fused", "ok")}
+
+
+def test_the_fp8_notebooks_shapes_and_ones_own_products(tmp_path):
+    given = {"m": "7", "n": "200,136", "k": "3e2", "extra": "my_module:gemm,my_module:one_scale_a_block"}
+    result = run(
+        tmp_path, *(word for pair in given.items() for word in ("-p", *pair)), source=SHIPPED / "fp8_gemm.ipynb"
+    )
+    assert result.returncode == 0, result.stderr
+    rows = [row for row in read(tmp_path / "out.ipynb")["rows"] if row["study"] in (fp8_gemm.PRODUCT, fp8_gemm.CHAIN)]
+    assert {tuple(row["case"][size] for size in "mnk") for row in rows} == {(7, 200, 300), (7, 136, 300)}
+    mine = {(row["contender"][10:], row["status"]) for row in rows if row["contender"].startswith("my_")}
+    assert mine == {("gemm", "ok"), ("one_scale_a_block", "wrong")}
 
 
 @pytest.mark.parametrize(

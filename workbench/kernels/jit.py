@@ -59,16 +59,18 @@ def _context(device: int) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _config(blocks: int, cluster: int, threads: int, shared_bytes: int, stream: int) -> Any:
-    attribute = driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    size = attribute.value.clusterDim
+def _config(blocks: int, cluster: int, threads: int, shared_bytes: int, stream: int, early: bool) -> Any:
+    clusters, overlap = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    clusters.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = clusters.value.clusterDim
     size.x, size.y, size.z = cluster, 1, 1
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = early
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
-    config.attrs, config.numAttrs = [attribute], 1
+    config.attrs, config.numAttrs = [clusters, overlap], 2
     return config
 
 
@@ -81,13 +83,21 @@ class Kernel:
     threads: int
     shared_bytes: int
 
-    def launch(self, blocks: int, cluster: int, maps: tuple[Any, ...], arguments: bytes) -> None:
-        """Its parameters are the tensor maps, then one struct. It runs on torch's current stream."""
+    def launch(self, blocks: int, cluster: int, maps: tuple[Any, ...], arguments: bytes, early: bool = False) -> None:
+        """Its parameters are the tensor maps, then one struct. It runs on torch's current stream.
+
+        An `early` kernel may start before the one in front has ended, and must call `await_earlier_kernels`.
+        """
         stream = torch._C._cuda_getCurrentRawStream(self.device)
-        config = _config(blocks, cluster, self.threads, self.shared_bytes, stream)
+        config = _config(blocks, cluster, self.threads, self.shared_bytes, stream, early)
         pointers = (ctypes.c_char_p * (len(maps) + 1))(*[m.getPtr() for m in maps], arguments)
         _checked(driver.cuCtxSetCurrent(_context(self.device)))  # a new thread, such as autograd's, has none
         _checked(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(pointers), 0))
+
+    def resident_clusters(self, cluster: int) -> int:
+        """How many run at once. A cluster lies within one group of multiprocessors, and the groups differ by card."""
+        config = _config(cluster, cluster, self.threads, self.shared_bytes, 0, False)
+        return int(_checked(driver.cuOccupancyMaxActiveClusters(self.function, config)))
 
 
 @functools.cache
@@ -102,27 +112,43 @@ def load(name: str, defines: Defines, device: int, threads: int, shared_bytes: i
 
 
 def tensor_map(matrix: torch.Tensor, box_rows: int, fetch_bytes: int = 128) -> Any:
-    """A TMA descriptor for boxes of `box_rows` x 128 bytes, swizzled, of a row-major matrix of 16-bit elements.
+    """A TMA descriptor for boxes of `box_rows` x 128 bytes, swizzled, of a row-major matrix.
 
     A miss in L2 fetches `fetch_bytes`, 128 or 256.
     """
-    return _encode(matrix.data_ptr(), *matrix.shape, matrix.stride(0) * 2, box_rows, fetch_bytes)
+    size = matrix.itemsize
+    return encode_map(
+        matrix.data_ptr(), size, *matrix.shape, matrix.stride(0), box_rows, 128 // size, True, fetch_bytes
+    )
 
 
-@functools.lru_cache(maxsize=1024)  # a descriptor holds only these numbers, and the allocator repeats its addresses
-def _encode(address: int, rows: int, columns: int, pitch_bytes: int, box_rows: int, fetch_bytes: int) -> Any:
+@functools.lru_cache(maxsize=4096)  # a descriptor holds only these numbers, and the allocator repeats its addresses
+def encode_map(
+    address: int,
+    itemsize: int,
+    rows: int,
+    columns: int,
+    pitch: int,
+    box_rows: int,
+    box_columns: int,
+    swizzled: bool = False,
+    fetch_bytes: int = 128,
+) -> Any:
+    """A descriptor for any boxes. `pitch` and the columns count elements."""
     u32, u64 = driver.cuuint32_t, driver.cuuint64_t
+    element = {1: "UINT8", 2: "UINT16", 4: "FLOAT32"}[itemsize]
+    swizzle = "128B" if swizzled else "NONE"
     return _checked(
         driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             2,
             address,
             [u64(columns), u64(rows)],
-            [u64(pitch_bytes)],
-            [u32(64), u32(box_rows)],
+            [u64(pitch * itemsize)],
+            [u32(box_columns), u32(box_rows)],
             [u32(1), u32(1)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch_bytes}B"),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -6,7 +6,7 @@ than one rounding to its result's type, so that a lucky or exact reference does 
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,12 @@ class Judgement(NamedTuple):
     error: float  # the figure that came nearest to its limit, or went furthest past it
     limit: float
     reason: str | None  # why it is wrong, if it is
+
+    def fields(self) -> dict[str, Any]:
+        """For a row."""
+        errors = {output: each._asdict() for output, each in self.errors.items()}
+        wrong = {"reason": self.reason} if self.reason else {}
+        return {"errors": errors, "error": self.error, "limit": self.limit} | wrong
 
 
 def _pairs(actual: Tensor, exact: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -96,9 +96,8 @@ class _Race:
         return [None if result is None else result.detach().clone() for result in results], mib
 
     def compare(self, results: list[Any], again: bool) -> Row:
-        errors, error, limit, reason = accuracy.judge(results, self.expected, self.study.tolerance)
-        found = {"errors": {output: each._asdict() for output, each in errors.items()}, "error": error, "limit": limit}
-        return found | ({"reason": reason + SECOND_CALL * again} if reason else {})
+        found = accuracy.judge(results, self.expected, self.study.tolerance)
+        return found._replace(reason=found.reason and found.reason + SECOND_CALL * again).fields()
 
     def check(self, name: str, contender: Contender) -> None:
         """Calls twice: the first call compiles, and a fault in state that is kept shows on the second."""

@@ -11,7 +11,7 @@ from workbench.measure import machine
 from workbench.measure.study import Case, Contender, Settings, Study, Unavailable
 from workbench.report import tables
 from workbench.report.text import Shown, paragraph, table
-from workbench.studies import draws, linear_logp, provenance, sampling
+from workbench.studies import draws, fp8_gemm, fp8_operands, linear_logp, provenance, sampling
 from workbench.studies.run import Run
 
 
@@ -30,6 +30,11 @@ def _sampler_inputs(case: Case, device: torch.device) -> tuple[Any, ...]:
     return torch.randn(256, 4096, device=device) * 3, 50, 0.9, torch.arange(256, device=device)
 
 
+def _fp8_inputs(case: Case, device: torch.device) -> tuple[Tensor, ...]:
+    hidden, weight, _ = _inputs(case, device)
+    return fp8_operands.quantised(hidden, weight, fp8_operands.BLOCKWISE)
+
+
 CHECKS: dict[str, Contender] = {
     "back end torch": lambda *inputs: wb.linear_logp(*inputs, backend="torch"),
     "back end triton": linear_logp.portable,
@@ -43,6 +48,12 @@ SAMPLERS: dict[str, Contender] = {
     "back end hopper, sampling": lambda *inputs: sampling.sample_with(_hopper(inputs[0]), *inputs),
     "FlashInfer": sampling.flashinfer,
 }
+PRODUCTS: dict[str, Contender] = {
+    "back end torch, FP8": lambda *inputs: wb.fp8_gemm(*inputs, backend="torch"),
+    "back end triton, FP8": fp8_gemm.portable,
+    "back end hopper, FP8": lambda *inputs: wb.fp8_gemm(*inputs, backend=_hopper(inputs[0])),
+    "DeepGEMM": fp8_gemm.deep_gemm,
+}
 
 
 def examine() -> tuple[Shown, bool]:
@@ -50,6 +61,7 @@ def examine() -> tuple[Shown, bool]:
     run = Run("doctor", Settings(machine.default_device(), seconds=0.01), True, {}, sampling.KERNEL_FILES)
     run.race(Study("doctor", [{}], _inputs, linear_logp.head_reference, "back end torch"), CHECKS)
     run.race(Study("samplers", [{}], _sampler_inputs, None, next(iter(SAMPLERS)), judge=draws.Draws), SAMPLERS)
+    run.race(Study("FP8", [{}], _fp8_inputs, fp8_operands.rounded, next(iter(PRODUCTS))), PRODUCTS)
     rows = run.record["rows"]
     lines = [
         [row["contender"], "works" if row["status"] == "ok" else f"{row['status']}: {row['reason']}"] for row in rows

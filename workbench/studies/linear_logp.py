@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
+from workbench.kernels import sources
 from workbench.kernels.backends import is_hopper
 from workbench.measure.counts import gemm_flops
 from workbench.measure.study import Case, Contender, Study, Unavailable, Work
 from workbench.studies import parameters, peers
 
-KERNEL_FILES: tuple[str, ...] = "logp/*.py", "backends.py", "expect.py", "jit.py", "launch.py"
-KERNEL_FILES += tuple(f"csrc/{name}" for name in ("logp_tiles.cu", "hopper.cuh", "cluster.cuh", "numbers.cuh"))
+KERNEL_FILES = *sources.SHARED, "logp/*.py", "csrc/logp_tiles.cu"
 PARAMETERS = dict.fromkeys(("vocab", "hidden", "tokens", "batch", "sequence", "sweep"), parameters.sizes) | {
     "dtype": parameters.dtype
 }

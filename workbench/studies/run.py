@@ -54,8 +54,9 @@ class Run:
     def changed(self) -> None:
         """Called whenever the record has."""
 
-    def measure_ceilings(self) -> None:
-        self.record["ceilings"] = strict(worker.call(functools.partial(ceilings.measure, self.device), self.isolate))
+    def measure_ceilings(self, fp8: bool = False) -> None:
+        measure = functools.partial(ceilings.measure, self.device, fp8)
+        self.record["ceilings"] = strict(worker.call(measure, self.isolate))
 
     def race(self, study: Study, contenders: Mapping[str, Contender]) -> None:
         """Racing a study again replaces its rows."""
@@ -90,7 +91,13 @@ class NotebookRun(Run):
     """Keeps the record in the notebook, behind a line at its top that says whether the run is finished."""
 
     def __init__(
-        self, name: str, parameters: dict[str, Any], kernel_files: Sequence[str], seconds: float = 2.5, rounds: int = 20
+        self,
+        name: str,
+        parameters: dict[str, Any],
+        kernel_files: Sequence[str],
+        seconds: float = 2.5,
+        rounds: int = 20,
+        fp8: bool = False,
     ) -> None:
         """`seconds` and `rounds` limit the timing of a case, unless the parameters give the seconds."""
         given = {key: parameters[key] for key in ("load", "seconds", "timeout", "seed") if parameters[key] is not None}
@@ -103,7 +110,7 @@ class NotebookRun(Run):
         super().__init__(name, settings, parameters["isolate"] is not False, parameters, kernel_files)
         self.display = live.Display()
         self.changed()
-        self.measure_ceilings()
+        self.measure_ceilings(fp8)
 
     def status(self) -> Shown:
         rows, device = self.record["rows"], self.record["device"]
