@@ -30,8 +30,6 @@ __device__ inline bool sum_over_cluster(Sums& sums, const Work& work, u32 memory
   return true;
 }
 
-constexpr int OUT_BYTES = FP32_OUT ? 4 : 2;
-
 // Read anew for each tile, so that nothing derived from it holds a register through the products.
 __device__ inline u32 fresh_lane() {
   u32 lane;
@@ -39,61 +37,78 @@ __device__ inline u32 fresh_lane() {
   return lane;
 }
 
-// Copies 16 bytes out of shared memory, with no branch.
-__device__ inline void copy_out(bool wanted, char* to, u32 from) {
-  asm volatile(
-      "{ .reg .pred p; .reg .v4 .b32 v; setp.ne.b32 p, %0, 0; ld.shared.v4.b32 v, [%2]; @p st.global.v4.b32 [%1], v; }" ::"r"(int(wanted)),
-      "l"(to), "r"(from)
-      : "memory");
+// Opaque to the compiler, so that it keeps a pointer a row and reaches the columns by constants.
+__device__ inline char* rows_below(char* first, int rows, long long pitch_bytes) {
+  first += rows * pitch_bytes;
+  asm("" : "+l"(first));
+  return first;
 }
 
-// Calls `visit(sum, address, e)` for each of the thread's sums that lies inside the result.
-template <class Visit>
-__device__ inline void each_inside(Sums& sums, const Arguments& p, int row, int column, Visit visit) {
+// An access that happens only if %0 is not 0. The compiler would branch around each, and wait for each load in turn.
+#define IF_WANTED(ACCESS) "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p " ACCESS "; }"
+
+// Calls `visit(sum, address, inside)` for each of the thread's sums, or with STEP 2 for the first of each pair.
+template <int STEP, class Visit>
+__device__ inline void each_sum(Sums& sums, const Arguments& p, int row, int column, Visit visit) {
+  constexpr int BYTES = FP32_OUT ? 4 : 2;
+  const bool whole = row + WARP_ROWS <= p.rows && column + WIDTH <= p.columns;
   const u32 lane = fresh_lane();
   row += lane / 4, column += lane % 4 * 2;
-  const long long down = (SWAPPED ? 1 : p.out_pitch) * OUT_BYTES, across = (SWAPPED ? p.out_pitch : 1) * OUT_BYTES;
-  char* first = p.out + row * down + column * across;
-  UNROLLED for (int j = 0; j < WIDTH / 8; ++j) {
-    UNROLLED for (int i = 0; i < 4 * SUBTILES; ++i) {
-      const int r = i / 2 * 8, c = 8 * j + i % 2;
-      if (r < p.rows - row && c < p.columns - column) visit(sums.at(i / 2, j, i % 2), first + r * down + c * across, i % 2);
+  char* first = p.out + ((SWAPPED ? column : row) * p.out_pitch + (SWAPPED ? row : column)) * BYTES;
+  const auto each = [&](bool inside) {
+    UNROLLED for (int j = 0; j < WIDTH / 8; ++j) {
+      UNROLLED for (int i = 0; i < 4 * SUBTILES; i += STEP) {
+        const int r = i / 2 * 8, c = 8 * j + i % 2;
+        char* at = rows_below(first, SWAPPED ? c : r, p.out_pitch * BYTES) + (SWAPPED ? r : c) * BYTES;
+        visit(&sums.at(i / 2, j, i % 2), at, inside | (r < p.rows - row) & (c < p.columns - column));
+      }
     }
-  }
+  };
+  whole ? each(true) : each(false);
 }
 
-constexpr bool PAIRS = FP32_OUT && ALIGNED && !SWAPPED;  // a lane's two columns are one access
+constexpr bool PAIRS = ALIGNED && !SWAPPED;  // a lane's two columns are one access
 
-__device__ inline void add_output(Sums& sums, const Arguments& p, int row, int column) {
-  each_inside(sums, p, row, column, [](float& sum, const char* at, int e) {
-    if (!FP32_OUT) sum += __uint_as_float(*reinterpret_cast<const unsigned short*>(at) << 16);
-    else if (!PAIRS) sum += *reinterpret_cast<const float*>(at);
-    else if (e == 0) {
-      const float2 pair = *reinterpret_cast<const float2*>(at);
-      sum += pair.x, (&sum)[1] += pair.y;
-    }
+// L2 does the adding, so no load waits. Each element gets one addition, so the bits are the same on every run.
+#if ACCUMULATE
+#define PUT "red.global.add"
+#else
+#define PUT "st.global"
+#endif
+
+__device__ inline void store_fp32(Sums& sums, const Arguments& p, int row, int column) {
+  each_sum<1 + PAIRS>(sums, p, row, column, [](float* sum, char* at, int inside) {
+    if (PAIRS) asm volatile(IF_WANTED(PUT ".v2.f32 [%1], {%2, %3}")::"r"(inside), "l"(at), "f"(sum[0]), "f"(sum[1]));
+    else asm volatile(IF_WANTED(PUT ".f32 [%1], %2")::"r"(inside), "l"(at), "f"(sum[0]));
   });
 }
 
-__device__ inline void store_each(Sums& sums, const Arguments& p, int row, int column) {
-  each_inside(sums, p, row, column, [](float& sum, char* at, int e) {
-    if (!FP32_OUT) *reinterpret_cast<unsigned short*>(at) = round_pair(sum, 0);
-    else if (!PAIRS) *reinterpret_cast<float*>(at) = sum;
-    else if (e == 0) *reinterpret_cast<float2*>(at) = {sum, (&sum)[1]};
+__device__ inline void add_bf16(Sums& sums, const Arguments& p, int row, int column) {
+  each_sum<1 + PAIRS>(sums, p, row, column, [](float* sum, char* at, int inside) {
+    u32 old = 0;
+    if (PAIRS) asm volatile(IF_WANTED("ld.global.b32 %1, [%2]") : "+r"(inside), "+r"(old) : "l"(at));
+    else asm volatile(IF_WANTED("ld.global.u16 %1, [%2]") : "+r"(inside), "+r"(old) : "l"(at));
+    sum[0] += __uint_as_float(old << 16);
+    if (PAIRS) sum[1] += __uint_as_float(old & 0xffff0000);
   });
 }
 
-// Aligned bf16 goes through shared memory, sixteen blocks of 8 x 8 at a time, and leaves 16 bytes a lane.
-__device__ inline void store_staged(Sums& sums, const Arguments& p, int row, int column, u32 staging) {
+// bf16 goes through shared memory, sixteen blocks of 8 x 8 at a time, so that a warp writes runs of up to 128 bytes.
+__device__ inline void store_bf16(Sums& sums, const Arguments& p, int row, int column, u32 staging) {
   // From here on rows and columns are those of the result, and these four count eights.
   constexpr int TALL = SWAPPED ? WIDTH / 8 : 2 * SUBTILES, WIDE = SWAPPED ? 2 * SUBTILES : WIDTH / 8;
   constexpr int ACROSS = WIDE > 4 ? 8 : WIDE > 2 ? 4 : 2, DOWN = 16 / ACROSS;
   const u32 lane = fresh_lane();
-  const auto swizzled = [&](u32 unit) { return staging + 16 * (unit ^ (unit / 8 & ACROSS - 1)); };
-  const int m = SWAPPED ? column : row, n = SWAPPED ? row : column, down = lane / ACROSS, across = lane % ACROSS * 8;
+  constexpr int EACH = ALIGNED ? 8 : 1, ROW = 8 * ACROSS;  // a lane takes eight values at a time, if it can
+  // The swizzle is linear in the bits of a place, so the lane's share of it is found once.
+  const auto swizzled = [](u32 place) { return 2 * place ^ (place / 4 & 16 * (ACROSS - 1)); };
+  const auto of_block = [](u32 block) { return block / ACROSS * 8 * ROW + block % ACROSS * 8; };
+  const auto moved = [&](u32 at, u32 place) { return (at ^ swizzled(place) % 128) + swizzled(place) / 128 * 128; };
+  const u32 written = staging + swizzled(of_block(lane / 8) + lane % 8 * ROW), read = staging + swizzled(EACH * lane);
+  const int m = SWAPPED ? column : row, n = SWAPPED ? row : column, down = EACH * lane / ROW, across = EACH * lane % ROW;
   const int rows = min((SWAPPED ? p.columns : p.rows) - m, 8 * TALL) - down;
   const int columns = min((SWAPPED ? p.rows : p.columns) - n, 8 * WIDE) - across;
-  char* first = p.out + ((m + down) * p.out_pitch + n + across) * 2;
+  char* mine = p.out + ((m + down) * p.out_pitch + n + across) * 2;
 
   UNROLLED for (int top = 0; top < TALL; top += DOWN) {
     UNROLLED for (int left = 0; left < WIDE; left += ACROSS) {
@@ -104,13 +119,20 @@ __device__ inline void store_staged(Sums& sums, const Arguments& p, int row, int
           const int r = min(top + (four + i / 2) / ACROSS, TALL - 1), c = min(left + (four + i / 2) % ACROSS, WIDE - 1);
           d[i] = SWAPPED ? sums.at(c, r, i % 2) : sums.at(r, c, i % 2);
         }
-        const u32 block = four + lane / 8;
-        store_matrix<SWAPPED>(swizzled((block / ACROSS * 8 + lane % 8) * ACROSS + block % ACROSS), d);
+        store_matrix<SWAPPED>(moved(written, of_block(four)), d);
       }
       __syncwarp();
-      UNROLLED for (int i = 0; i < 4; ++i) {
-        const int r = 8 * top + 32 / ACROSS * i;
-        if (r < 8 * TALL) copy_out((r < rows) & (8 * left < columns), first + r * 2 * p.out_pitch + 16 * left, swizzled(32 * i + lane));
+      UNROLLED for (int first = 0; first < min(DOWN, TALL - top) * 8 * ROW; first += 32 * EACH) {
+        const int r = 8 * top + first / ROW, c = 8 * left + first % ROW, inside = (r < rows) & (c < columns);
+        const u32 from = moved(read, first);
+        char* to = rows_below(mine, r, 2 * p.out_pitch) + 2 * c;
+        if constexpr (ALIGNED) {
+          const uint4 v = shared<uint4>(from);
+          asm volatile(IF_WANTED("st.global.v4.b32 [%1], {%2, %3, %4, %5}")::"r"(inside), "l"(to), "r"(v.x), "r"(v.y),
+                       "r"(v.z), "r"(v.w));
+        } else {
+          asm volatile(IF_WANTED("st.global.b16 [%1], %2")::"r"(inside), "l"(to), "h"(shared<unsigned short>(from)));
+        }
       }
       __syncwarp();
     }
@@ -118,7 +140,7 @@ __device__ inline void store_staged(Sums& sums, const Arguments& p, int row, int
 }
 
 __device__ inline void store(Sums& sums, const Arguments& p, int row, int column, u32 staging) {
-  if (ACCUMULATE) add_output(sums, p, row, column);
-  if (ALIGNED && !FP32_OUT) store_staged(sums, p, row, column, staging);
-  else store_each(sums, p, row, column);
+  if (FP32_OUT) return store_fp32(sums, p, row, column);
+  if (ACCUMULATE) add_bf16(sums, p, row, column);
+  store_bf16(sums, p, row, column, staging);
 }

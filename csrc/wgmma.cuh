@@ -44,44 +44,30 @@ __device__ inline void pin(float (&d)[N]) {
 
 // The instruction names each accumulator, so each width needs its own text.
 #define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define BOUND_8 FOUR(0)
-#define BOUND_16 BOUND_8, FOUR(4)
-#define BOUND_24 BOUND_16, FOUR(8)
-#define BOUND_32 BOUND_24, FOUR(12)
-#define BOUND_40 BOUND_32, FOUR(16)
-#define BOUND_48 BOUND_40, FOUR(20)
+#define BOUND_16 FOUR(0), FOUR(4)
+#define BOUND_32 BOUND_16, FOUR(8), FOUR(12)
+#define BOUND_48 BOUND_32, FOUR(16), FOUR(20)
 #define BOUND_56 BOUND_48, FOUR(24)
 #define BOUND_64 BOUND_56, FOUR(28)
-#define BOUND_72 BOUND_64, FOUR(32)
-#define BOUND_80 BOUND_72, FOUR(36)
+#define BOUND_80 BOUND_64, FOUR(32), FOUR(36)
 #define BOUND_88 BOUND_80, FOUR(40)
 #define BOUND_96 BOUND_88, FOUR(44)
-#define BOUND_104 BOUND_96, FOUR(48)
-#define BOUND_112 BOUND_104, FOUR(52)
-#define BOUND_120 BOUND_112, FOUR(56)
-#define BOUND_128 BOUND_120, FOUR(60)
-#define BOUND_144 BOUND_128, FOUR(64), FOUR(68)
-#define BOUND_160 BOUND_144, FOUR(72), FOUR(76)
+#define BOUND_112 BOUND_96, FOUR(48), FOUR(52)
+#define BOUND_128 BOUND_112, FOUR(56), FOUR(60)
+#define BOUND_160 BOUND_128, FOUR(64), FOUR(68), FOUR(72), FOUR(76)
 #define BOUND_176 BOUND_160, FOUR(80), FOUR(84)
 #define BOUND_192 BOUND_176, FOUR(88), FOUR(92)
-#define NAMES_8 "%3, %4, %5, %6"
-#define NAMES_16 NAMES_8 ", %7, %8, %9, %10"
-#define NAMES_24 NAMES_16 ", %11, %12, %13, %14"
-#define NAMES_32 NAMES_24 ", %15, %16, %17, %18"
-#define NAMES_40 NAMES_32 ", %19, %20, %21, %22"
-#define NAMES_48 NAMES_40 ", %23, %24, %25, %26"
+#define NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
+#define NAMES_32 NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
+#define NAMES_48 NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
 #define NAMES_56 NAMES_48 ", %27, %28, %29, %30"
 #define NAMES_64 NAMES_56 ", %31, %32, %33, %34"
-#define NAMES_72 NAMES_64 ", %35, %36, %37, %38"
-#define NAMES_80 NAMES_72 ", %39, %40, %41, %42"
+#define NAMES_80 NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
 #define NAMES_88 NAMES_80 ", %43, %44, %45, %46"
 #define NAMES_96 NAMES_88 ", %47, %48, %49, %50"
-#define NAMES_104 NAMES_96 ", %51, %52, %53, %54"
-#define NAMES_112 NAMES_104 ", %55, %56, %57, %58"
-#define NAMES_120 NAMES_112 ", %59, %60, %61, %62"
-#define NAMES_128 NAMES_120 ", %63, %64, %65, %66"
-#define NAMES_144 NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74"
-#define NAMES_160 NAMES_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
+#define NAMES_112 NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
+#define NAMES_128 NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
+#define NAMES_160 NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"
 #define NAMES_176 NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
 #define NAMES_192 NAMES_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
 #define WGMMA(N)                                                                                                  \
@@ -93,8 +79,8 @@ __device__ inline void pin(float (&d)[N]) {
 
 // d [64, N] (+)= a [64, 32 bytes] @ b [N, 32 bytes].T. Lane l of warp w holds, in d[4j + 2h + e], row 16w + 8h + l/4
 // and column 8j + 2(l % 4) + e.
-WGMMA(16) WGMMA(24) WGMMA(32) WGMMA(40) WGMMA(48) WGMMA(56) WGMMA(64) WGMMA(72)
-WGMMA(80) WGMMA(88) WGMMA(96) WGMMA(104) WGMMA(112) WGMMA(120) WGMMA(128) WGMMA(144) WGMMA(160) WGMMA(176) WGMMA(192)
+WGMMA(16) WGMMA(32) WGMMA(48) WGMMA(56) WGMMA(64) WGMMA(80) WGMMA(88)
+WGMMA(96) WGMMA(112) WGMMA(128) WGMMA(160) WGMMA(176) WGMMA(192)
 
 __device__ inline u32 round_pair(float low, float high) {
   u32 pair;

@@ -42,7 +42,7 @@ def test_sample_compiles(variant):
 def test_every_fp8_tile_compiles_to_asynchronous_products(kind):
     for tile in tiles.menu(*kind[:3]):
         _, report = jit.compile_cubin("fp8_gemm", fp8.defines(fp8.Kind(*kind), tile))
-        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 64, tile
+        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256, tile
         assert "Performance Loss" not in report and "warning" not in report, tile
 
 

@@ -58,8 +58,8 @@ class Plan(NamedTuple):
 
 def menu(a_scale_bytes: int, b_scale_bytes: int, blockwise: bool) -> list[Tile]:
     """Many widths, so that some width fills the last wave."""
-    tiles = [Tile(warpgroups, 1, width) for warpgroups in (1, 2) for width in (32, 48, 56, 64, 80, 96, 112, 128)]
-    tiles += [Tile(1, 1, width, swapped=True) for width in (16, 32, 64, 128)] + [Tile(2, 1, 16, swapped=True)]
+    tiles = [Tile(warpgroups, 1, width) for warpgroups in (1, 2) for width in (32, 48, 56, 64, 96, 112, 128)]
+    tiles += [Tile(1, 1, width, swapped=True) for width in (16, 32, 64, 128)] + [Tile(1, 1, 80)]
     tiles += [Tile(2, 2, width) for width in (64, 88, 96, 112, 128)]
     if blockwise:  # with one multiply, a wide tile is as good as a tall one
         return tiles + [Tile(2, 1, width) for width in (160, 176, 192)]
@@ -84,7 +84,25 @@ def _plans(tiles: Sequence[Tile], m: int, n: int, k: int, resident: Sequence[int
 
 
 def microseconds(plan: Plan, m: int, n: int, k: int, blockwise: bool, resident: Sequence[int]) -> float:
-    return plan.tile.folded * 1.0 - plan.tile.height * plan.tile.width * (m > 128) / 1e3 + plan.split * (k < 4000)
+    """Good for ranking only. Fitted on an H100 to 240 cases, where its pick takes 1.3% longer than the best tried."""
+    tile, (down, across) = plan.tile, plan.grid(m, n)
+    height, width, (rows, columns) = tile.height, tile.width, (n, m) if tile.swapped else (m, n)
+    subtiles, by_blocks = height // 64, blockwise and not tile.swapped
+
+    multiply_ns = 132 * tile.subtiles + 0.905 * subtiles * width
+    if by_blocks:
+        multiply_ns += 1.42 * subtiles * width / (width & -width)  # a product of scales for each run of columns
+    elif not tile.folded:
+        multiply_ns += (0.03 * subtiles + 0.822 * tile.warpgroups) * width
+    load_ns = 1.81 * (height + width) + 0.68 * max(height - rows, 0)
+    group, store = max(multiply_ns, load_ns) / 1e3, (0.0062 if tile.swapped else 0.0056) * subtiles * width
+
+    waves = -(-down * across // resident[plan.cluster])
+    compute = 1.67 + waves * (-(-groups_in(k) // plan.split) * group + store)
+    memory = ((m + n) * k + 2 * m * n) / 3e6 + 0.7 * (group + store)
+    split = 0.33 + 0.0044 * (plan.split - 1) * width if plan.split > 1 else 0
+    fold = 1.03 + columns * k / 1.16e6 if tile.folded else 0
+    return float((compute**6 + memory**6) ** (1 / 6)) + split + fold
 
 
 def choose(tiles: Sequence[Tile], m: int, n: int, k: int, blockwise: bool, resident: Sequence[int]) -> Plan:
