@@ -41,8 +41,8 @@ extern "C" __global__ __launch_bounds__(32 * ROWS) void fp8_fold(const __grid_co
   uint4 values[AHEAD];
   int exponents[AHEAD];
   const auto fetch = [&](int i, int k) {
-    if (k < p.depth) values[i] = __ldcs(reinterpret_cast<const uint4*>(q + k)), exponents[i] = scales[k / GROUP * p.group_stride];
-    else values[i] = {}, exponents[i] = 0;
+    values[i] = k < p.depth ? __ldcs(reinterpret_cast<const uint4*>(q + k)) : uint4{};
+    exponents[i] = k < p.depth ? scales[k / GROUP * p.group_stride] : 0;
   };
   UNROLLED for (int i = 0; i < AHEAD; ++i) fetch(i, 512 * i + 16 * lane);
 

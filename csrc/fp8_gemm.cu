@@ -1,16 +1,19 @@
 // x @ y.T in e4m3, scaled and summed in fp32 after every 128 of K, in tiles of up to 256 x 128.
 //
-// A block is persistent. Two warps feed a ring of stages by TMA, and one or two warpgroups multiply. Many rows are
+// A block is persistent. Up to three warps feed a ring of stages, and one or two warpgroups multiply. Many rows are
 // bound by the registers' bandwidth, which WGMMA shares with the scaling, and few rows by reading b. There the blocks
 // of a cluster may split K; otherwise a cluster of two shares its rows of x by multicast.
 //
-// What lost on an H100: forcing the warpgroups to take turns; three warpgroups; multiplying the next group while
-// adding this one, or the next tile while storing this one; rescaling the sums during WGMMA in place of the products
-// after it; storing by TMA; an exact fold, with a branch for each few columns that it leaves.
+// What lost on an H100: forcing the warpgroups to take turns; three warpgroups; two on alternate groups of a small
+// tile; multiplying the next group while adding this one, or the next tile while storing this one; rescaling the sums
+// during WGMMA in place of the products after it; storing by TMA; an exact fold, with a branch for each few columns
+// that it leaves.
 #include "fp8_loads.cuh"
 #include "fp8_output.cuh"
 
 constexpr int LOADING_REGISTERS = SMALL || BLOCKWISE ? 40 : 24;  // the two warpgroups share the rest
+// Whether scales are read before WGMMA starts or while it runs: up to 10% either way, by how they get scheduled.
+constexpr bool READ_FIRST = SUBTILES == 1 && (Y_BLOCKS || Y_SCALE == 4);
 
 // A multiplying warp's view of the stages.
 struct Reader {
@@ -33,23 +36,29 @@ struct Reader {
   __device__ void sum(Sums& sums) {
     const u64 x = wgmma_operand(memory + warp / 4 * 64 * SUBTILES * GROUP, 1024 * SUBTILES);
     const u64 y = wgmma_operand(memory + Y_AT);
-    bool ready = false;
+    if (!SMALL) barrier_wait(full(), ring.parity);
 #pragma unroll 1
     for (int group = work.first_group; group < work.end_group; ++group) {
       const u32 scales = stage(), empty = memory + EMPTY_AT + 8 * ring.stage, offset = STAGE_BYTES / 16 * ring.stage;
-      if (!ready) barrier_wait(full(), ring.parity);
+      if (SMALL) barrier_wait(full(), ring.parity);
       ring.advance();
       Columns columns;
       UNROLLED for (int subtile = 0; subtile < SUBTILES; ++subtile) {
         const bool last = subtile == SUBTILES - 1;
         float products[WIDTH / 2];
+        float2 rows;
+        const auto read_scales = [&] {
+          if (subtile == 0) columns.read(scales, spare());
+          rows = row_pair(scales, warp * WARP_ROWS + 8 * subtile);
+        };
+        if (READ_FIRST) read_scales();
         wgmma_fence();
         UNROLLED for (int k = 0; k < GROUP / 32; ++k)
           wgmma(products, further(x, offset + 64 * subtile + 2 * k), further(y, offset + 2 * k), k > 0);
         wgmma_commit();
-        if (subtile == 0) columns.read(scales, spare());
-        const float2 rows = row_pair(scales, warp * WARP_ROWS + 8 * subtile);
-        if (last) ready = barrier_test(full(), ring.parity);  // here its latency is hidden
+        if (!READ_FIRST) read_scales();
+        // Here the barrier's latency is hidden. A small tile waits on memory, and must free this stage first.
+        if (!SMALL && last && group + 1 < work.end_group) barrier_wait(full(), ring.parity);
         wgmma_wait<0>();
         pin(products);
         if (last && Columns::HELD) release(empty);
@@ -75,8 +84,8 @@ __device__ inline void multiply(Work work, u32 memory, u32 warp) {
     }
     const auto [top, column] = work.corner();
     const int row = top + warp * WARP_ROWS;
-    if (row < work.p.rows && (!work.split || sum_over_cluster(sums, work, memory, warp)))
-      store(sums, work.p, row, column, reader.staging());
+    if (!work.split || (row < work.p.rows && sum_over_cluster(sums, work, memory, warp)))
+      store(sums, work.p, row, column, reader.staging(), warp);
   }
 }
 
@@ -103,7 +112,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS + 128, 1) void fp8_gemm(
       if (warp == WARPS) prefetch_map(y), prefetch_map(x);
       if (warp == WARPS && !X_BLOCKS) prefetch_map(x_scales);
       if (warp == WARPS && !Y_BLOCKS) prefetch_map(y_scales);
-      if (warp == WARPS + 1) barriers_init<STAGES>(memory + FULL_AT, 2);
+      if (warp == WARPS + 1) barriers_init<STAGES>(memory + FULL_AT, 2 + BLOCKWISE);
       if (warp == WARPS + 2) barriers_init<STAGES>(memory + EMPTY_AT, WARPS << p.paired);
       if (warp == WARPS + 3 && work.split) barriers_init<WARPS>(memory + RECEIVED_AT, 1);
     }
@@ -115,7 +124,8 @@ extern "C" __global__ __launch_bounds__(32 * WARPS + 128, 1) void fp8_gemm(
     await_earlier_kernels();
     if (WARPGROUPS > 1) release_registers<LOADING_REGISTERS>();
     if (warp == WARPS && elected()) load_operands(x, y, work, memory);
-    if (warp == WARPS + 1) load_scales(x_scales, y_scales, work, memory);
+    if (warp == WARPS + 1 && elected()) load_scales(x_scales, y_scales, work, memory);
+    if (warp == WARPS + 2 && BLOCKWISE) load_block_scales(work, memory);
   }
   if (p.paired) cluster_arrive(), cluster_wait();  // the other block may still signal this one's barriers
 }

@@ -47,100 +47,109 @@ __device__ inline char* rows_below(char* first, int rows, long long pitch_bytes)
 // An access that happens only if %0 is not 0. The compiler would branch around each, and wait for each load in turn.
 #define IF_WANTED(ACCESS) "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p " ACCESS "; }"
 
-// Calls `visit(sum, address, inside)` for each of the thread's sums, or with STEP 2 for the first of each pair.
-template <int STEP, class Visit>
-__device__ inline void each_sum(Sums& sums, const Arguments& p, int row, int column, Visit visit) {
-  constexpr int BYTES = FP32_OUT ? 4 : 2;
-  const bool whole = row + WARP_ROWS <= p.rows && column + WIDTH <= p.columns;
+// Onto a result in bf16 the old values are added first, so that it rounds once.
+__device__ inline void add_bf16(Sums& sums, const Arguments& p, int row, int column) {
+  constexpr bool PAIRS = ALIGNED && !SWAPPED;  // a lane's two columns are one load
   const u32 lane = fresh_lane();
   row += lane / 4, column += lane % 4 * 2;
-  char* first = p.out + ((SWAPPED ? column : row) * p.out_pitch + (SWAPPED ? row : column)) * BYTES;
-  const auto each = [&](bool inside) {
-    UNROLLED for (int j = 0; j < WIDTH / 8; ++j) {
-      UNROLLED for (int i = 0; i < 4 * SUBTILES; i += STEP) {
-        const int r = i / 2 * 8, c = 8 * j + i % 2;
-        char* at = rows_below(first, SWAPPED ? c : r, p.out_pitch * BYTES) + (SWAPPED ? r : c) * BYTES;
-        visit(&sums.at(i / 2, j, i % 2), at, inside | (r < p.rows - row) & (c < p.columns - column));
-      }
+  char* first = p.out + ((SWAPPED ? column : row) * p.out_pitch + (SWAPPED ? row : column)) * 2;
+  UNROLLED for (int j = 0; j < WIDTH / 8; ++j) {
+    UNROLLED for (int i = 0; i < 4 * SUBTILES; i += 1 + PAIRS) {
+      const int r = i / 2 * 8, c = 8 * j + i % 2;
+      const char* at = rows_below(first, SWAPPED ? c : r, 2 * p.out_pitch) + 2 * (SWAPPED ? r : c);
+      u32 inside = (r < p.rows - row) & (c < p.columns - column), old = 0;
+      if (PAIRS) asm volatile(IF_WANTED("ld.global.b32 %1, [%2]") : "+r"(inside), "+r"(old) : "l"(at));
+      else asm volatile(IF_WANTED("ld.global.u16 %1, [%2]") : "+r"(inside), "+r"(old) : "l"(at));
+      sums.at(i / 2, j, i % 2) += __uint_as_float(old << 16);
+      if (PAIRS) sums.at(i / 2, j, 1) += __uint_as_float(old & 0xffff0000);
     }
-  };
-  whole ? each(true) : each(false);
+  }
 }
 
-constexpr bool PAIRS = ALIGNED && !SWAPPED;  // a lane's two columns are one access
-
-// L2 does the adding, so no load waits. Each element gets one addition, so the bits are the same on every run.
-#if ACCUMULATE
+// Onto fp32, L2 does the adding. Each element gets one addition, so the bits are the same on every run.
+#if ACCUMULATE && FP32_OUT
 #define PUT "red.global.add"
 #else
 #define PUT "st.global"
 #endif
 
-__device__ inline void store_fp32(Sums& sums, const Arguments& p, int row, int column) {
-  each_sum<1 + PAIRS>(sums, p, row, column, [](float* sum, char* at, int inside) {
-    if (PAIRS) asm volatile(IF_WANTED(PUT ".v2.f32 [%1], {%2, %3}")::"r"(inside), "l"(at), "f"(sum[0]), "f"(sum[1]));
-    else asm volatile(IF_WANTED(PUT ".f32 [%1], %2")::"r"(inside), "l"(at), "f"(sum[0]));
-  });
-}
-
-__device__ inline void add_bf16(Sums& sums, const Arguments& p, int row, int column) {
-  each_sum<1 + PAIRS>(sums, p, row, column, [](float* sum, char* at, int inside) {
-    u32 old = 0;
-    if (PAIRS) asm volatile(IF_WANTED("ld.global.b32 %1, [%2]") : "+r"(inside), "+r"(old) : "l"(at));
-    else asm volatile(IF_WANTED("ld.global.u16 %1, [%2]") : "+r"(inside), "+r"(old) : "l"(at));
-    sum[0] += __uint_as_float(old << 16);
-    if (PAIRS) sum[1] += __uint_as_float(old & 0xffff0000);
-  });
-}
-
-// bf16 goes through shared memory, sixteen blocks of 8 x 8 at a time, so that a warp writes runs of up to 128 bytes.
-__device__ inline void store_bf16(Sums& sums, const Arguments& p, int row, int column, u32 staging) {
-  // From here on rows and columns are those of the result, and these four count eights.
-  constexpr int TALL = SWAPPED ? WIDTH / 8 : 2 * SUBTILES, WIDE = SWAPPED ? 2 * SUBTILES : WIDTH / 8;
-  constexpr int ACROSS = WIDE > 4 ? 8 : WIDE > 2 ? 4 : 2, DOWN = 16 / ACROSS;
-  const u32 lane = fresh_lane();
-  constexpr int EACH = ALIGNED ? 8 : 1, ROW = 8 * ACROSS;  // a lane takes eight values at a time, if it can
-  // The swizzle is linear in the bits of a place, so the lane's share of it is found once.
-  const auto swizzled = [](u32 place) { return 2 * place ^ (place / 4 & 16 * (ACROSS - 1)); };
-  const auto of_block = [](u32 block) { return block / ACROSS * 8 * ROW + block % ACROSS * 8; };
-  const auto moved = [&](u32 at, u32 place) { return (at ^ swizzled(place) % 128) + swizzled(place) / 128 * 128; };
-  const u32 written = staging + swizzled(of_block(lane / 8) + lane % 8 * ROW), read = staging + swizzled(EACH * lane);
-  const int m = SWAPPED ? column : row, n = SWAPPED ? row : column, down = EACH * lane / ROW, across = EACH * lane % ROW;
-  const int rows = min((SWAPPED ? p.columns : p.rows) - m, 8 * TALL) - down;
-  const int columns = min((SWAPPED ? p.rows : p.columns) - n, 8 * WIDE) - across;
-  char* mine = p.out + ((m + down) * p.out_pitch + n + across) * 2;
-
-  UNROLLED for (int top = 0; top < TALL; top += DOWN) {
-    UNROLLED for (int left = 0; left < WIDE; left += ACROSS) {
-      UNROLLED for (int four = 0; four < 16; four += 4) {
-        if (top + four / ACROSS >= TALL || left + four % ACROSS >= WIDE) continue;
-        float d[8];
-        UNROLLED for (int i = 0; i < 8; ++i) {
-          const int r = min(top + (four + i / 2) / ACROSS, TALL - 1), c = min(left + (four + i / 2) % ACROSS, WIDE - 1);
-          d[i] = SWAPPED ? sums.at(c, r, i % 2) : sums.at(r, c, i % 2);
-        }
-        store_matrix<SWAPPED>(moved(written, of_block(four)), d);
-      }
-      __syncwarp();
-      UNROLLED for (int first = 0; first < min(DOWN, TALL - top) * 8 * ROW; first += 32 * EACH) {
-        const int r = 8 * top + first / ROW, c = 8 * left + first % ROW, inside = (r < rows) & (c < columns);
-        const u32 from = moved(read, first);
-        char* to = rows_below(mine, r, 2 * p.out_pitch) + 2 * c;
-        if constexpr (ALIGNED) {
-          const uint4 v = shared<uint4>(from);
-          asm volatile(IF_WANTED("st.global.v4.b32 [%1], {%2, %3, %4, %5}")::"r"(inside), "l"(to), "r"(v.x), "r"(v.y),
-                       "r"(v.z), "r"(v.w));
-        } else {
-          asm volatile(IF_WANTED("st.global.b16 [%1], %2")::"r"(inside), "l"(to), "h"(shared<unsigned short>(from)));
-        }
-      }
-      __syncwarp();
-    }
+// Moves 16 bytes from shared memory to the result, or one value if its rows are not aligned.
+__device__ inline void put(int wanted, char* to, u32 from) {
+  if constexpr (ALIGNED) {
+    const float4 v = shared<float4>(from);
+    asm volatile(IF_WANTED(PUT ".v4.f32 [%1], {%2, %3, %4, %5}")::"r"(wanted), "l"(to), "f"(v.x), "f"(v.y), "f"(v.z),
+                 "f"(v.w));
+  } else if constexpr (FP32_OUT) {
+    asm volatile(IF_WANTED(PUT ".f32 [%1], %2")::"r"(wanted), "l"(to), "f"(shared<float>(from)));
+  } else {
+    asm volatile(IF_WANTED(PUT ".b16 [%1], %2")::"r"(wanted), "l"(to), "h"(shared<unsigned short>(from)));
   }
 }
 
-__device__ inline void store(Sums& sums, const Arguments& p, int row, int column, u32 staging) {
-  if (FP32_OUT) return store_fp32(sums, p, row, column);
-  if (ACCUMULATE) add_bf16(sums, p, row, column);
-  store_bf16(sums, p, row, column, staging);
+// The sums go through shared memory in pieces, so that they leave in runs of up to 128 bytes. Here rows and columns
+// are those of the result, and sizes count blocks of 8 x 8.
+namespace pieces {
+constexpr int BYTES = FP32_OUT ? 4 : 2;
+constexpr int TALL = SWAPPED ? WIDTH / 8 : 2 * SUBTILES, WIDE = SWAPPED ? 2 * SUBTILES : WIDTH / 8;  // a warp's sums
+constexpr int MATES = SWAPPED && SUBTILES == 2 && !FP32_OUT ? 2 : 1;  // warps that join their runs of 64 bytes
+constexpr int OWN = WIDE > 4 && !FP32_OUT ? 8 : WIDE > 2 ? 4 : 2;     // the width of a warp's share of a piece
+constexpr int ROW = 8 * OWN * MATES * BYTES, DOWN = STAGING_BYTES / (8 * ROW);  // a piece's bytes a row, and its height
+
+__device__ inline u32 place(u32 row, u32 column) {
+  const u32 at = row * ROW + column * BYTES;
+  return at ^ (at / 8 & ROW - 16);
+}
+
+// The swizzle is linear in the bits of a place, so a lane finds its own share once and constants add the rest.
+__device__ inline u32 moved(u32 at, u32 by) { return (at ^ by % 128) + by / 128 * 128; }
+
+__device__ inline void write(Sums& sums, int top, int left, u32 staging, u32 lane, u32 mate) {
+  const auto sum = [&](int block, int e) {  // those past the tile's edge are never read back
+    const int r = min(top + block / OWN, TALL - 1), c = min(left + block % OWN, WIDE - 1);
+    return SWAPPED ? sums.at(c, r, e) : sums.at(r, c, e);
+  };
+  const u32 down = !FP32_OUT ? lane / 8 / OWN * 8 + lane % 8 : SWAPPED ? lane % 4 * 2 : lane / 4;
+  const u32 across = !FP32_OUT ? (lane / 8 % OWN + mate * OWN) * 8 : SWAPPED ? lane / 4 : lane % 4 * 2;
+  const u32 mine = staging - mate * WARP_BYTES + place(down, across);
+  UNROLLED for (int block = 0; block < MATES * DOWN * OWN; block += FP32_OUT ? 1 : 4) {
+    const int r = block / OWN, c = block % OWN;
+    if (top + r >= TALL || left + c >= WIDE) continue;
+    const u32 to = moved(mine, place(r % DOWN * 8, c * 8)) + r / DOWN * WARP_BYTES;
+    if constexpr (!FP32_OUT) {
+      float four[8];
+      UNROLLED for (int i = 0; i < 8; ++i) four[i] = sum(block + i / 2, i % 2);
+      store_matrix<SWAPPED>(to, four);
+    } else {
+      UNROLLED for (int e = 0; e < 2; ++e)  // one by one: a pair would tie the sums to their products' register banks
+        shared<volatile float>(moved(to, SWAPPED ? place(e, 0) : place(0, e))) = sum(block, e);
+    }
+  }
+}
+}  // namespace pieces
+
+__device__ inline void store(Sums& sums, const Arguments& p, int row, int column, u32 staging, u32 warp) {
+  using namespace pieces;
+  if (ACCUMULATE && !FP32_OUT) add_bf16(sums, p, row, column);
+  constexpr int EACH = ALIGNED ? 16 : BYTES;  // bytes, a lane
+  const u32 lane = fresh_lane(), mate = warp % MATES;
+  const int down = EACH * lane / ROW + 8 * DOWN * mate, across = EACH * lane % ROW / BYTES;
+  const int m = SWAPPED ? column : row, n = (SWAPPED ? row : column) - 8 * OWN * mate;
+  const int rows = min((SWAPPED ? p.columns : p.rows) - m, 8 * TALL) - down;
+  const int columns = min((SWAPPED ? p.rows : p.columns) - n, 8 * WIDE * MATES) - across;
+  char* mine = p.out + ((m + down) * p.out_pitch + n + across) * BYTES;
+  const u32 from = staging + place(EACH * lane / ROW, across);
+  const auto sync = [&] { MATES > 1 ? named_wait(3 + warp / MATES, 32 * MATES) : __syncwarp(); };
+
+  UNROLLED for (int top = 0; top < TALL; top += DOWN * MATES) {
+    UNROLLED for (int left = 0; left < WIDE; left += OWN) {
+      write(sums, top, left, staging, lane, mate);
+      sync();
+      UNROLLED for (int at = 0; at < min(DOWN, TALL - top) * 8 * ROW; at += 32 * EACH) {
+        const int r = 8 * top + at / ROW, c = 8 * left + at % ROW / BYTES;
+        char* to = rows_below(mine, r, BYTES * p.out_pitch) + BYTES * c;
+        put((r < rows) & (c < columns), to, moved(from, place(at / ROW, at % ROW / BYTES)));
+      }
+      sync();
+    }
+  }
 }

@@ -40,7 +40,7 @@ __device__ inline float2 row_pair(u32 stage, int first_row) {
   return {decode_scale<X_SCALE>(first), decode_scale<X_SCALE>(first + WARP_ROWS / 2 * X_SCALE)};
 }
 
-// Each kind of column scale is read while WGMMA runs, and then adds a subtile's products to its sums.
+// Each kind of column scale is read once a stage, and adds a subtile's products to its sums.
 
 // A scale for each column.
 struct Groupwise {

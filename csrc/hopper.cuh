@@ -98,15 +98,6 @@ __device__ inline void send(u32 to, float4 four, u32 barrier, u32 rank) {
       : "memory");
 }
 
-__device__ inline bool barrier_test(u32 barrier, u32 parity) {
-  u32 done;
-  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-               : "=r"(done)
-               : "r"(barrier), "r"(parity)
-               : "memory");
-  return done;
-}
-
 __device__ inline void barrier_wait(u32 barrier, u32 parity) {
   asm volatile(
       "{ .reg .pred done;\n"

@@ -17,3 +17,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
+
+
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu") and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # workers share the card, and some tests take a sixth of it

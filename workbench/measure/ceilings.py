@@ -16,24 +16,40 @@ def _ms(step: Step, settings: Settings) -> float:
     return median(ms for ms, counted in times if counted)
 
 
+def _gemms(device: torch.device, fp8: bool) -> tuple[torch.dtype, list[tuple[Step, int]]]:
+    """Their type, and each with its FLOPs."""
+    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (768, torch.float32)
+    a, b, c = torch.randn((3, size, size), dtype=dtype, device=device)
+    if not (
+        fp8 and device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 9)
+    ):
+        return dtype, [(Step(lambda _: torch.mm(a, b.T, out=c)), counts.gemm_flops(size, size, size))]
+    a, b, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device=device)
+
+    def scaled(rows: int, fast: bool) -> tuple[Step, int]:
+        step = Step(lambda _: torch._scaled_mm(a[:rows], b.T, one, one, out_dtype=dtype, use_fast_accum=fast))
+        return step, counts.gemm_flops(rows, size, size)
+
+    return a.dtype, [scaled(rows, fast) for rows in (2048, 4096) for fast in (False, True)]
+
+
 def measure(device: torch.device, fp8: bool = False) -> dict[str, float | str]:
     """On random data, since zeros draw less power and so run faster. A copy counts its read and its write.
 
     The ceiling is the burst rate: under sustained load, a mix of kernels can draw less power than a GEMM, and beat it.
-    With `fp8`, an NVIDIA card that has it multiplies e4m3, with one scale a matrix.
+    With `fp8`, on an NVIDIA card that has it, it is the best of a few products in e4m3 with one scale a matrix.
     """
     burst, sustained = (Settings(str(device), load=load, seconds=0.2) for load in ("burst", "sustained"))
-    size, dtype, count = (8192, torch.bfloat16, 1 << 28) if device.type == "cuda" else (768, torch.float32, 1 << 24)
-    a, b, c = torch.randn((3, size, size), dtype=dtype, device=device)
-    source, copy = torch.randn((2, count), dtype=dtype, device=device)
-    gemm, flops = Step(lambda _: torch.mm(a, b.T, out=c)), counts.gemm_flops(size, size, size)
-    if fp8 and device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 9):
-        dtype, one = torch.float8_e4m3fn, torch.ones((), device=device)
-        x, y = a.to(dtype), b.to(dtype)
-        gemm = Step(lambda _: torch._scaled_mm(x, y.T, one, one, out_dtype=c.dtype, use_fast_accum=True))
+    dtype, gemms = _gemms(device, fp8)
+    shape, element = ((2, 1 << 28), torch.bfloat16) if device.type == "cuda" else ((2, 1 << 24), torch.float32)
+    source, copy = torch.randn(shape, dtype=element, device=device)
+
+    def best(settings: Settings) -> float:
+        return max(counts.tflops(flops, _ms(gemm, settings)) for gemm, flops in gemms)
+
     return {
-        "tflops": counts.tflops(flops, _ms(gemm, burst)),
-        **({"sustained_tflops": counts.tflops(flops, _ms(gemm, sustained))} if device.type == "cuda" else {}),
+        "tflops": best(burst),
+        **({"sustained_tflops": best(sustained)} if device.type == "cuda" else {}),
         "dtype": str(dtype).removeprefix("torch."),
         "gb_per_s": counts.gb_per_s(2 * source.nbytes, _ms(Step(lambda _: copy.copy_(source)), sustained)),
     }

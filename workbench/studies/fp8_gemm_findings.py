@@ -104,7 +104,7 @@ def targets(record: Record) -> Shown:
         for race in of_study(record, study.QUANTISE)
     ]
     at_least = [
-        ("groupwise at M = 64 and 128, over cuBLAS", 1.15, _mean(on_shapes(study.PRODUCT, few, cublas))),
+        ("groupwise at M = 64 and 128, over cuBLAS: a call alone", 1.15, _mean(on_shapes(study.PRODUCT, few, cublas))),
         ("the same in a chain of layers", 1.15, _mean(on_shapes(study.CHAIN, few, cublas))),
         ("groupwise at M = 4,096, over cuBLAS", 1.1, _mean(on_shapes(study.PRODUCT, many, cublas))),
         ("the same with e8m0 scales", 1.25, _mean(on_shapes(study.PRODUCT, many, over(study.CUBLAS, E8M0)))),
@@ -137,9 +137,9 @@ def _by_shape(record: Record, title: str, label: str, measures: dict[str, Measur
     canvas = plots.Canvas(record, title, columns=len(groups), height=2.6)
     for axes, (m, races) in zip(canvas.panels, groups.items(), strict=True):
         for place, race in enumerate(races):
-            for name, measure in measures.items():
+            for nth, (name, measure) in enumerate(measures.items()):
                 if value := measure(race):
-                    canvas.draw(axes, name, value, place)
+                    canvas.draw(axes, name, value, place + (nth + 0.5) * 0.6 / len(measures) - 0.3, markersize=7)
         plots.limit_line(axes, 1, level, vertical=True)
         shapes = ["{n:,} × {k:,}".format(**race["case"]) * (axes is canvas.panels[0]) for race in races]
         axes.set_yticks(range(len(races)), shapes)

@@ -14,7 +14,6 @@ from workbench.kernels.launch import INTERPRETED, Int, Ptr, Val, kernel
 GROUP = tl.constexpr(problem.GROUP)
 BAND = tl.constexpr(8)  # tiles of rows that stay in L2 while b streams past them
 FEW_ROWS = 128
-SMALL_TILE, LARGE_TILE = (64, 32, 4, 3), (64, 128, 4, 3)  # rows, columns, warps and stages
 
 
 @functools.cache
@@ -25,7 +24,7 @@ def card(device: torch.device) -> tuple[str, int]:
     target = triton.runtime.driver.active.get_current_target()
     if target.backend == "hip":
         return "fnuz" if target.arch == "gfx942" else "fp16", 2
-    return "e4m3" if target.arch >= 89 else "fp16", 9
+    return "e4m3" if target.arch >= 89 else "fp16", 3
 
 
 @triton.jit
@@ -56,7 +55,7 @@ def _multiply(
     a_scales_group: tl.int64,
     b_scales_row: tl.int64,
     b_scales_group: tl.int64,
-    ROWS_A_SCALE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     ENCODING: tl.constexpr,
     BM: tl.constexpr,
@@ -75,7 +74,7 @@ def _multiply(
         x = _operand(tl.load(a + a_row[:, None] * a_pitch + k, k[None, :] < depth, 0), ENCODING)
         y = _operand(tl.load(b + b_row[:, None] * b_pitch + k, k[None, :] < depth, 0), ENCODING)
         x_scale = decode_scale(tl.load(a_scales + a_row * a_scales_row + group * a_scales_group))
-        y_scale = decode_scale(tl.load(b_scales + b_row // ROWS_A_SCALE * b_scales_row + group * b_scales_group))
+        y_scale = decode_scale(tl.load(b_scales + b_row // BLOCK_ROWS * b_scales_row + group * b_scales_group))
         sums += tl.dot(x, y.T) * x_scale[:, None] * y_scale[None, :]
     if ENCODING == "fnuz":
         sums *= 4
@@ -87,13 +86,13 @@ def _multiply(
 
 
 def multiply(p: Product) -> None:
-    (m, depth), n, (kind, most) = p.a.shape, p.b.shape[0], card(p.a.device)
+    (m, depth), n, (kind, stages) = p.a.shape, p.b.shape[0], card(p.a.device)
     a, b = (x if x.stride(1) == 1 else x.contiguous() for x in map(as_bytes, (p.a, p.b)))
     arguments = (
         a, as_bytes(p.a_scales), b, as_bytes(p.b_scales), p.out, m, n, depth, a.stride(0), b.stride(0), p.out.stride(0),
         *p.a_scales.stride(), *p.b_scales.stride(), problem.GROUP if p.blockwise else 1, p.accumulate, kind,
     )  # fmt: skip
     # Both are compiled, and the one with an empty grid is not run: a new row count never compiles.
-    for (bm, bn, warps, stages), wanted in (SMALL_TILE, m <= FEW_ROWS), (LARGE_TILE, m > FEW_ROWS):
+    for (bm, bn), wanted in ((64, 32), m <= FEW_ROWS), ((64, 128), m > FEW_ROWS):
         blocks = -(-m // bm) * -(-n // bn) if wanted else 0
-        _multiply[(blocks,)](*arguments, bm, bn, num_warps=warps, num_stages=min(stages, most))
+        _multiply[(blocks,)](*arguments, bm, bn, num_warps=4, num_stages=stages)

@@ -73,7 +73,8 @@ def quantize(x: Tensor, q: Tensor, scales: Tensor, block_rows: int) -> None:
     """Fills `q` and `scales`, which are laid out as dispatch.py allocates them."""
     (rows, depth), blockwise, hopper = x.shape, block_rows > 1, backends.is_hopper(x.device)
     tile_rows = block_rows if blockwise else ROWS
-    options = {"num_warps": BLOCK_WARPS if blockwise else WARPS} | ({"launch_pdl": True} if hopper else {})
+    warps = BLOCK_WARPS if blockwise and x.stride(1) == 1 else WARPS
+    options = {"num_warps": warps} | ({"launch_pdl": True} if hopper else {})
     _quantize[(-(-rows // tile_rows) * scales.shape[1],)](
         x, q.view(torch.uint8), problem.as_bytes(scales), rows, depth, *x.stride(), q.stride(0), scales.stride(1),
         tile_rows, blockwise, hopper, **options,

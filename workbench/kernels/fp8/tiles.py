@@ -22,7 +22,7 @@ class Tile(NamedTuple):
 
     @property
     def small(self) -> bool:
-        """Such a tile serves where there are few, so it prefetches and can split K."""
+        """For products of few tiles: it prefetches, and can split K."""
         return self.subtiles == 1 and self.width <= 128 and not self.folded
 
     def _fits(self, stages: int, split: int) -> bool:
@@ -84,7 +84,7 @@ def _plans(tiles: Sequence[Tile], m: int, n: int, k: int, resident: Sequence[int
 
 
 def microseconds(plan: Plan, m: int, n: int, k: int, blockwise: bool, resident: Sequence[int]) -> float:
-    """Good for ranking only. Fitted on an H100 to 240 cases, where its pick takes 1.3% longer than the best tried."""
+    """Good for ranking only. Fitted to timings of 240 cases on an H100, with M from 16 to 4,096."""
     tile, (down, across) = plan.tile, plan.grid(m, n)
     height, width, (rows, columns) = tile.height, tile.width, (n, m) if tile.swapped else (m, n)
     subtiles, by_blocks = height // 64, blockwise and not tile.swapped
