@@ -7,7 +7,7 @@
 // What lost on an H100: forcing the warpgroups to take turns; three warpgroups; two on alternate groups of a small
 // tile; multiplying the next group while adding this one, or the next tile while storing this one; rescaling the sums
 // during WGMMA in place of the products after it; storing by TMA; an exact fold, with a branch for each few columns
-// that it leaves.
+// that it leaves; with few rows, loading several groups at once, or prefetching b all along.
 #include "fp8_loads.cuh"
 #include "fp8_output.cuh"
 

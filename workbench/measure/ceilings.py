@@ -1,5 +1,6 @@
 """The device's matrix rate and memory bandwidth, measured as the contenders are."""
 
+import dataclasses
 from statistics import median
 
 import torch
@@ -45,6 +46,8 @@ def measure(device: torch.device, fp8: bool = False) -> dict[str, float | str]:
     source, copy = torch.randn(shape, dtype=element, device=device)
 
     def best(settings: Settings) -> float:
+        if dtype.itemsize == 1:  # these are short, and after a rest the host is slow to launch them
+            settings = dataclasses.replace(settings, timer="graph")
         return max(counts.tflops(flops, _ms(gemm, settings)) for gemm, flops in gemms)
 
     return {

@@ -37,7 +37,8 @@ def fp8_gemm(
 ) -> Tensor:
     """`(a * a_scales) @ (b * b_scales).T`, summed in fp32 after every 128 of K. It has no gradient.
 
-    Scales are fp32, bf16 or e8m0, in any strides. Those from `quantize_fp8` are the fastest.
+    Scales are fp32, bf16 or e8m0, in any strides. Those from `quantize_fp8` are the fastest. On Hopper, a large
+    product with groupwise e8m0 scales may round a value by up to 2^-14 of the largest in its group.
 
     Args:
         a: `[M, K]` in e4m3.
