@@ -52,7 +52,7 @@ def test_run_files_a_report_and_a_failure_never_replaces_it(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["run", "absent"], "one of linear_logp"),
+        (["run", "absent"], "one of fp8_gemm, linear_logp"),
         (["run", "-p", "vocabb", "5"], "Did you mean vocab?"),
         (["run", "mine.ipynb", "--out", "."], "would replace"),
         (["run", "broken.ipynb"], "no notebook that papermill can read"),

@@ -122,7 +122,7 @@ def test_the_sampling_notebooks_parameters_and_ones_own_samplers(tmp_path):
 
 
 def test_the_fp8_notebooks_shapes_and_ones_own_products(tmp_path):
-    given = {"m": "7", "n": "200,136", "k": "3e2", "extra": "my_module:gemm,my_module:one_scale_a_block"}
+    given = {"m": "7", "n": "[200,136]", "k": "3e2", "extra": "my_module:gemm,my_module:one_scale_a_block"}
     result = run(
         tmp_path, *(word for pair in given.items() for word in ("-p", *pair)), source=SHIPPED / "fp8_gemm.ipynb"
     )
