@@ -8,7 +8,7 @@ from pathlib import Path
 KERNELS = Path(__file__).parent
 # A wheel carries csrc/ inside the package; a checkout has it beside the package.
 CSRC = next(folder for folder in (KERNELS.parent / "csrc", KERNELS.parents[1] / "csrc") if folder.is_dir())
-SHARED: tuple[str, ...] = "backends.py", "expect.py", "jit.py", "launch.py"  # what every family is built on
+SHARED: tuple[str, ...] = "backends.py", "bands.py", "expect.py", "jit.py", "launch.py"  # what every family is built on
 SHARED += tuple(f"csrc/{name}.cuh" for name in ("cluster", "hopper", "numbers", "wgmma"))
 
 

@@ -9,6 +9,7 @@ import torch
 
 Case = dict[str, Any]  # JSON values. The key "pass" is "forward" (the default), "backward" or "forward+backward".
 Contender = Callable[..., Any]
+Inputs = Callable[[Case, torch.device], tuple[Any, ...]]
 # For an op with no one right result, such as a sampler. It gets the contender, which it may call again, and the results
 # of two calls on the case's inputs. It returns fields for the row, with a "reason" if the contender is wrong.
 Judge = Callable[[Contender, list[list[Any]]], dict[str, Any]]
@@ -30,7 +31,7 @@ class Work(NamedTuple):
 class Study:
     name: str
     cases: Sequence[Case]
-    inputs: Callable[[Case, torch.device], tuple[Any, ...]]  # called with every generator seeded
+    inputs: Inputs  # called with every generator seeded
     reference: Contender | None  # plain PyTorch: on fp64 inputs the oracle, and on the real ones the measure of error
     baseline: str  # the contender that speed-ups are against
     work: Callable[[Case], Work] = lambda case: Work()

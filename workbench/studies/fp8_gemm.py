@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from workbench.kernels.fp8 import reference
 from workbench.kernels.fp8.problem import groups_in
 from workbench.measure import accuracy
 from workbench.measure.counts import gemm_flops
-from workbench.measure.study import Case, Contender, Judge, Study, Unavailable, Work
-from workbench.studies import fp8_operands, parameters, peers
+from workbench.measure.study import Case, Contender, Inputs, Judge, Study, Unavailable, Work
+from workbench.studies import fp8_operands, parameters, peers, sampling
 from workbench.studies.fp8_operands import BLOCKWISE, E8M0, GROUPWISE, Forms, rounded
 
 KERNEL_FILES = *sources.SHARED, "fp8/*.py", "read.py", "csrc/fp8_*"
@@ -26,8 +26,6 @@ LAYERS = 8  # in a chain
 PRODUCT, CHAIN, ACCUMULATE, PRECISION = "product", "chain", "accumulate", "precision"
 QUANTISE, OUTLIERS = "quantise", "outliers"
 PLAIN, CUBLAS, READ, COPY = "PyTorch, dequantised", "cuBLAS", "one read of b", "a copy"
-
-Inputs = Callable[[Case, torch.device], tuple[Any, ...]]
 
 
 def _need_hopper(tensor: Tensor) -> None:
@@ -72,7 +70,7 @@ def portable(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> Tensor
 def one_read(forms: Forms) -> Any:
     b = forms[GROUPWISE][2].view(torch.uint8)
     words = b.as_strided((b.numel() // 4 * 4,), (1,)).view(torch.int32)
-    return backends.module("read").read(words) if b.is_cuda else words.amax()
+    return sampling.one_read(words)
 
 
 def in_a_chain(gemm: Contender) -> Contender:

@@ -1,17 +1,16 @@
 """The studies of notebooks/sampling.ipynb: their cases, work counts and peers."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import workbench as wb
 from workbench.kernels import backends
 from workbench.measure.counts import gemm_flops
-from workbench.measure.study import Case, Contender, Study, Unavailable, Work
+from workbench.measure.study import Case, Contender, Inputs, Study, Unavailable, Work
 from workbench.studies import draws, linear_logp, parameters, peers
 from workbench.studies.linear_logp import GEMM, bare_gemm, itemsize
 
@@ -31,8 +30,6 @@ READ, WHOLE_VOCABULARY = "one read", "torch.compile, whole vocabulary"
 FILTERED, EAGER, TOP_P_ALONE, UNFILTERED, GREEDY = "top-k and top-p", "eager", "top-p alone", "no filter", "greedy"
 FREQUENCIES, FUSED, GAP, SUPPORT = "frequencies", "head and sampler", "gap", "support"
 FLASHINFER, CAKE, TOPK = "FlashInfer", "FlashInfer, cake", "PyTorch, topk"
-
-Inputs = Callable[[Case, torch.device], tuple[Any, ...]]
 
 
 def sample_with(backend: str | None, logits: Tensor, top_k: int, top_p: float, seed: Tensor) -> Any:

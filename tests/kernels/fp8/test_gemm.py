@@ -31,7 +31,7 @@ def test_any_count_of_groups(path, blockwise, k):
 
 @each_path
 @each_kind
-@pytest.mark.parametrize(("m", "n"), [(1, 576), (7, 2112), (65, 576), (300, 577), (130, 1)])
+@pytest.mark.parametrize(("m", "n"), [(1, 576), (7, 2112), (65, 576), (300, 577), (130, 1), (600, 264)])
 def test_partial_tiles_write_nothing_outside(path, blockwise, m, n):
     inputs = operands(m, n, 256, path.device, blockwise)
     frame = torch.full((m + 2, n + 16), 7.0, device=path.device, dtype=path.dtype)

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from workbench.kernels.bands import tile_of_program
 from workbench.kernels.fp8 import problem
 from workbench.kernels.fp8.formats import decode_e4m3, decode_scale, halved_in_fnuz
 from workbench.kernels.fp8.problem import Product, as_bytes
@@ -61,11 +62,8 @@ def _multiply(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    per_band = BAND * tl.cdiv(n, BN)
-    first, rest = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
-    height = tl.minimum(tl.cdiv(m, BM) - first, BAND)
-    row = (first + rest % height).to(tl.int64) * BM + tl.arange(0, BM)
-    column = (rest // height).to(tl.int64) * BN + tl.arange(0, BN)
+    down, across = tile_of_program(tl.cdiv(m, BM), tl.cdiv(n, BN), BAND)
+    row, column = down.to(tl.int64) * BM + tl.arange(0, BM), across.to(tl.int64) * BN + tl.arange(0, BN)
     a_row, b_row = tl.minimum(row, m - 1), tl.minimum(column, n - 1)
 
     sums = tl.zeros((BM, BN), tl.float32)

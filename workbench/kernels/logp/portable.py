@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from workbench.kernels.bands import tile_of_program
 from workbench.kernels.launch import INTERPRETED, Int, Ptr, Val, kernel
 from workbench.kernels.logp.softmax import LARGEST, exponential, soft_cap, through_cap
 from workbench.kernels.logp.tiles import Job
@@ -45,9 +46,7 @@ def _tiles(
     PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles = tl.cdiv(columns, BN)
-    base = tl.program_id(0) // (BAND * tiles) * BAND
-    height, rest = tl.minimum(BAND, tl.cdiv(rows, BM) - base), tl.program_id(0) - base * tiles
-    block, tile = base + rest % height, rest // height
+    block, tile = tile_of_program(tl.cdiv(rows, BM), tiles, BAND)
     scored = tl.minimum(tl.load(count) - first, rows)
     if block * BM >= scored:
         return
