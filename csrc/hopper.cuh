@@ -107,6 +107,27 @@ __device__ inline void barrier_wait(u32 barrier, u32 parity) {
       : "memory");
 }
 
+__device__ inline bool barrier_passed(u32 barrier, u32 parity) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return passed;
+}
+
+// ---- copies by each thread, for rows that lie apart
+
+// Writes 16 bytes: those at `from`, or zeros without reading it.
+__device__ inline void copy_async(u32 to, const void* from, bool read) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(read ? 16 : 0) : "memory");
+}
+
+__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Fetches the line as far as L2.
+__device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // ---- TMA. A load gives zeros outside the tensor, and a store writes nothing there.
 
 __device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
@@ -137,6 +158,31 @@ __device__ inline void tma_store(const TensorMap& map, int row, int column, u32 
       "cp.async.bulk.commit_group; }" ::"l"(&map),
       "r"(column), "r"(row), "r"(from)
       : "memory");
+}
+
+// The same for one matrix of a stack, which is read or written once.
+__device__ inline void tma_load(u32 to, const TensorMap& map, int matrix, int row, int column, u32 barrier) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier)
+      : "memory");
+}
+
+__device__ inline void tma_store(const TensorMap& map, int matrix, int row, int column, u32 from) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], policy;\n"
+      "cp.async.bulk.commit_group; }" ::"l"(&map),
+      "r"(column), "r"(row), "r"(matrix), "r"(from)
+      : "memory");
+}
+
+// Fetches a box as far as L2.
+__device__ inline void tma_prefetch(const TensorMap& map, int matrix, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(column), "r"(row),
+               "r"(matrix));
 }
 
 // Waits until all but the latest PENDING stores of this thread have read their shared memory.

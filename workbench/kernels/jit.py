@@ -15,6 +15,7 @@ from workbench.kernels.sources import CSRC
 
 Defines = tuple[tuple[str, int], ...]
 NO_TENSOR_MAP = driver.CUtensorMap()
+HOPPER = "sm_90a"
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -24,7 +25,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-def compile_cubin(name: str, defines: Defines, arch: str = "sm_90a") -> tuple[bytes, str]:
+def compile_cubin(name: str, defines: Defines, arch: str = HOPPER) -> tuple[bytes, str]:
     """Returns the machine code of `csrc/{name}.cu`, and the assembler's report of registers and spills."""
     headers = sorted(CSRC.glob("*.cuh"))
     options = [f"-arch={arch}", "-std=c++20", "-default-device", "--ptxas-options=-v"]
@@ -45,11 +46,11 @@ def compile_cubin(name: str, defines: Defines, arch: str = "sm_90a") -> tuple[by
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(name: str, defines: Defines) -> bytes:
+def cached_cubin(name: str, defines: Defines, arch: str = HOPPER) -> bytes:
     """Triton's cache holds the file. It renames a finished file into place, so concurrent ranks are safe."""
     sources = [file.read_bytes() for file in (CSRC / f"{name}.cu", *sorted(CSRC.glob("*.cuh")), Path(__file__))]
-    cache = get_cache_manager(hashlib.sha256(repr((sources, defines, nvrtc.nvrtcVersion())).encode()).hexdigest())
-    path = cache.get_file(f"{name}.cubin") or cache.put(compile_cubin(name, defines)[0], f"{name}.cubin")
+    cache = get_cache_manager(hashlib.sha256(repr((sources, defines, arch, nvrtc.nvrtcVersion())).encode()).hexdigest())
+    path = cache.get_file(f"{name}.cubin") or cache.put(compile_cubin(name, defines, arch)[0], f"{name}.cubin")
     return Path(path).read_bytes()
 
 
@@ -112,41 +113,38 @@ def load(name: str, defines: Defines, device: int, threads: int, shared_bytes: i
 
 
 def tensor_map(matrix: torch.Tensor, box_rows: int, fetch_bytes: int = 128) -> Any:
-    """A TMA descriptor for boxes of `box_rows` x 128 bytes, swizzled, of a row-major matrix.
+    """A TMA descriptor for boxes of `box_rows` x 128 bytes, swizzled, of a row-major matrix or a stack of them.
 
     A miss in L2 fetches `fetch_bytes`, 128 or 256.
     """
     size = matrix.itemsize
-    return encode_map(
-        matrix.data_ptr(), size, *matrix.shape, matrix.stride(0), box_rows, 128 // size, True, fetch_bytes
-    )
+    return encode_map(matrix.data_ptr(), size, matrix.shape, matrix.stride(), box_rows, 128 // size, True, fetch_bytes)
 
 
 @functools.lru_cache(maxsize=4096)  # a descriptor holds only these numbers, and the allocator repeats its addresses
 def encode_map(
     address: int,
     itemsize: int,
-    rows: int,
-    columns: int,
-    pitch: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
     box_rows: int,
     box_columns: int,
     swizzled: bool = False,
     fetch_bytes: int = 128,
 ) -> Any:
-    """A descriptor for any boxes. `pitch` and the columns count elements."""
+    """A descriptor for any boxes in the last two dimensions. The last stride is taken as 1."""
     u32, u64 = driver.cuuint32_t, driver.cuuint64_t
     element = {1: "UINT8", 2: "UINT16", 4: "FLOAT32"}[itemsize]
     swizzle = "128B" if swizzled else "NONE"
     return _checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-            2,
+            len(shape),
             address,
-            [u64(columns), u64(rows)],
-            [u64(pitch * itemsize)],
-            [u32(box_columns), u32(box_rows)],
-            [u32(1), u32(1)],
+            [u64(size) for size in shape[::-1]],
+            [u64(stride * itemsize) for stride in strides[-2::-1]],
+            [u32(box_columns), u32(box_rows), *[u32(1)] * (len(shape) - 2)],
+            [u32(1)] * len(shape),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch_bytes}B"),

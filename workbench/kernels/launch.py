@@ -1,18 +1,30 @@
-"""Launches Triton kernels with less host time than `kernel[grid](...)` takes, which is often more than theirs."""
+"""What the Triton kernels share: the card's limits, and launches with less host time than `kernel[grid](...)` takes."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import torch
 import triton
 import triton.language as tl
 
 INTERPRETED = triton.knobs.runtime.interpret
+LOG2E = tl.constexpr(1.4426950408889634)
 
 # For the reader. Triton takes an argument's type from its value, unless it is annotated with one such as tl.int64.
 Ptr: TypeAlias = tl.tensor
 Int: TypeAlias = tl.tensor
 Val: TypeAlias = tl.tensor
+
+
+def shared_kib(device: torch.device) -> int:
+    """The shared memory that a program can have."""
+    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]) >> 10
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed and torch.version.hip is None else "ieee"
 
 
 class Launcher:

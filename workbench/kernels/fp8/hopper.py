@@ -116,8 +116,7 @@ def _readable_scales(scales: Tensor) -> Tensor:
 
 
 def _scale_map(scales: Tensor, box: int) -> Any:
-    rows, groups = scales.shape
-    return jit.encode_map(scales.data_ptr(), scales.itemsize, groups, rows, scales.stride(1), 1, box)
+    return jit.encode_map(scales.data_ptr(), scales.itemsize, scales.shape[::-1], scales.stride()[::-1], 1, box)
 
 
 def fold(q: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,10 +4,10 @@ import functools
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from workbench.kernels import launch
 from workbench.kernels.bands import tile_of_program
 from workbench.kernels.launch import INTERPRETED, Int, Ptr, Val, kernel
 from workbench.kernels.logp.softmax import LARGEST, exponential, soft_cap, through_cap
@@ -29,7 +29,7 @@ def _tile(dtype: torch.dtype, device: torch.device) -> Tile:
     """By type and device alone: a choice by row count would change a row's bits with its batch."""
     if INTERPRETED:
         return Tile(64, 256, 64, 4, 1)
-    shared_kib = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"] >> 10
+    shared_kib = launch.shared_kib(device)
     if dtype == torch.float32:
         return Tile(128, 128, 16, 8, 2)
     if shared_kib >= 160:
@@ -109,11 +109,6 @@ def lost_share(depth: int) -> float:
     return 0.0
 
 
-def precision(dtype: torch.dtype) -> str:
-    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if allowed and torch.version.hip is None else "ieee"
-
-
 def run(job: Job) -> None:
     tile = _tile(job.weight.dtype, job.weight.device)
     rows, depth = job.hidden.shape
@@ -123,6 +118,6 @@ def run(job: Job) -> None:
         count, target, scale, job.first, rows, job.start, job.columns,
         job.partials, job.pitch, job.picked,
         job.out, *((0, 0) if job.out is None else (job.out.stride(0), job.out.shape[1])),
-        job.origin, job.constant, job.slope, job.logits, job.entropy, precision(job.weight.dtype), *tile[:3],
+        job.origin, job.constant, job.slope, job.logits, job.entropy, launch.dot_precision(job.weight.dtype), *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

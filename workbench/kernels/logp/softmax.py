@@ -8,10 +8,9 @@ that log p and 1 - p keep their digits near p = 1.
 import triton
 import triton.language as tl
 
-from workbench.kernels.launch import Int, Ptr, Val
+from workbench.kernels.launch import LOG2E, Int, Ptr, Val
 from workbench.kernels.logp import problem
 
-LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 LARGEST = tl.constexpr(3.4028234663852886e38)
 STATS = tl.constexpr(problem.STATS)

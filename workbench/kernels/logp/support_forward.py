@@ -7,8 +7,7 @@ though one column of the product would do. Their exponentials are summed in fp64
 import triton
 import triton.language as tl
 
-from workbench.kernels.launch import Int, Ptr, Val, kernel
-from workbench.kernels.logp.portable import precision
+from workbench.kernels.launch import Int, Ptr, Val, dot_precision, kernel
 from workbench.kernels.logp.problem import Problem, Scores
 from workbench.kernels.logp.rows import addressing
 from workbench.kernels.logp.softmax import LARGEST, exponential, finish_row, row_offset, row_settings, soft_cap
@@ -125,7 +124,7 @@ def forward(backend: Backend, p: Problem, scores: Scores) -> None:
         _support_logits[(p.rows * -(-p.support.shape[-1] // IDS.value),)](
             *addressing(p.x), *arguments(p), p.weight, *p.weight.stride(), depth,
             p.bias, 1 if p.bias is None else p.bias.stride(0), backend.lost_share(depth), scores.kept,
-            precision(p.weight.dtype), 256 // p.weight.itemsize, num_warps=4, num_stages=3,
+            dot_precision(p.weight.dtype), 256 // p.weight.itemsize, num_warps=4, num_stages=3,
         )  # fmt: skip
     _support_softmax[(p.rows,)](
         *source(p, scores.kept), *arguments(p), p.softcap, *scores[:3], num_warps=1, enable_fp_fusion=False
