@@ -86,3 +86,10 @@ def test_a_compiled_function_keeps_its_settings():
         shipping.loads(shipping.dumps(torch.compile(breaks, backend="eager", fullgraph=True)))(torch.ones(1))
     compiled = torch.compile(breaks, options={"max_autotune": True}, dynamic=False)
     assert shipping.loads(shipping.dumps(compiled)).get_compiler_config()["max_autotune"] is True
+
+
+def test_a_function_may_use_torchs_settings():
+    def precision():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.enabled
+
+    assert shipping.loads(shipping.dumps(precision))() == precision()

@@ -1,6 +1,19 @@
-import pytest
+from types import SimpleNamespace
 
-from workbench.measure.timers import spans_between_markers
+import pytest
+import torch
+
+from workbench.measure.timers import spans_between_markers, spin
+
+
+@pytest.mark.parametrize(("card", "mhz"), [("gfx1151", 100), ("gfx942:sramecc+:xnack-", 2000)])
+def test_a_spin_counts_in_the_clock_that_rocm_reads(card, mhz, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(gcnArchName=card))
+    monkeypatch.setattr(torch.cuda, "_sleep", asked.append)
+    spin(2)
+    assert asked == [2000 * mhz]
 
 
 def test_cupti_spans_run_from_the_first_kernel_to_the_end_of_the_last():

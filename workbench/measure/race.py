@@ -12,7 +12,7 @@ import torch
 
 from workbench.measure import accuracy, counts, machine, memory, rounds, timers
 from workbench.measure.statistics import speedup
-from workbench.measure.study import Case, Contender, Settings, Study, Unavailable
+from workbench.measure.study import NOTES, Case, Contender, Settings, Study, Unavailable
 from workbench.measure.trial import Overwritten, Trial
 
 Row = dict[str, Any]
@@ -103,6 +103,7 @@ class _Race:
         """Calls twice: the first call compiles, and a fault in state that is kept shows on the second."""
         step, yardstick, both = self.trial.step(contender), name in self.study.yardsticks, []
         row: Row = {"yardstick": True} if yardstick else {}
+        NOTES.clear()
         for again in False, True:
             results, row["mib"] = self.call(step, again)
             timers.synchronize(self.device)
@@ -115,6 +116,7 @@ class _Race:
         if both and self.judge is not None:
             with torch.no_grad():
                 row |= self.judge(contender, both)
+        row |= {"note": "; ".join(sorted(NOTES))} if NOTES else {}
         self.rows[name] = {"status": "wrong" if "reason" in row else "ok"} | row
         self.ready[name] = step, timers.pace(step, self.device)
 

@@ -75,6 +75,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.ModuleType) and isinstance(value.__dict__.get("__loader__"), ExtensionFileLoader):
             if value.__name__ not in sys.modules:  # as torch's load_inline leaves it
                 return _extension, (value.__name__, value.__file__)
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # such as torch.backends
+            return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
 
 

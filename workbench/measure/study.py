@@ -20,6 +20,14 @@ class Unavailable(Exception):
     """A contender that cannot run here raises this, with the reason and the remedy."""
 
 
+NOTES: set[str] = set()
+
+
+def note(text: str) -> None:
+    """For a contender, to say something in its row: that it fell back to another library, for one."""
+    NOTES.add(text)
+
+
 class Work(NamedTuple):
     """The least that a case must do, whoever does it."""
 

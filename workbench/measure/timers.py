@@ -10,7 +10,6 @@ import torch
 Sampler = Callable[[int], list[float]]
 Cold = bool | int  # whether to flush L2 before each call; a number asks for a flush of at least that many MiB
 FLUSH_MS = 0.06  # roughly
-CYCLES_PER_MS = 2_000_000  # no card clocks much higher, so a spin lasts at least about as long as asked
 
 
 class Step(NamedTuple):
@@ -32,9 +31,15 @@ def flush_l2(least_mib: int = 0) -> None:
     _larger_than_l2(torch.cuda.current_device(), least_mib).amax(1)
 
 
+def ticks_per_ms(architecture: str) -> int:
+    """Of the clock that torch's spin reads: a fixed 100 MHz on gfx11, and elsewhere the core's, at about its most."""
+    return 100_000 if architecture.startswith("gfx11") else 2_000_000
+
+
 def spin(ms: float) -> None:
-    """Keeps the current stream busy."""
-    torch.cuda._sleep(int(ms * CYCLES_PER_MS))
+    """Keeps the current stream busy, for about as long as asked or longer."""
+    architecture = torch.cuda.get_device_properties().gcnArchName if torch.version.hip else ""
+    torch.cuda._sleep(int(ms * ticks_per_ms(architecture)))
 
 
 def _lead_in(step: Step, cold: Cold, head_start_ms: float) -> Any:

@@ -46,7 +46,7 @@ def timings(record: Record, *studies: str, columns: Mapping[str, Column] | None 
             host = figure(row["host_ms"] * per_ms) if race.get("timer") == "events" and "host_ms" in row else ""
             lines.append(
                 [
-                    name,
+                    f"{name} ({row['note']})" if "note" in row else name,
                     figure(row["ms"] * per_ms),
                     speedup(row),
                     row.get("verdict", role),

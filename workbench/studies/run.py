@@ -76,7 +76,7 @@ class Run:
         ):
             for rows, conditions in counted:
                 self.record["rows"] += strict(
-                    [row | {"reason": scrub(row["reason"])} if "reason" in row else row for row in rows]
+                    [row | {key: scrub(row[key]) for key in ("reason", "note") if key in row} for row in rows]
                 )
                 self.record["races"].append(strict(conditions | {"label": label(conditions["case"])}))
                 self.changed()
