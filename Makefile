@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Extras to install beside dev, such as EXTRAS=liger,cce
 EXTRAS ?=
+# The reports to render, such as NOTEBOOKS=prefill_attention; by default all
+NOTEBOOKS ?=
 COMMA := ,
 INSTALLED := .venv/installed-$(EXTRAS)
 
 .PHONY: report test lint install
 
 report: install
-	$(BIN)/workbench run
+	$(BIN)/workbench run $(NOTEBOOKS)
 	$(BIN)/workbench dashboard
 
 test: install

@@ -108,6 +108,6 @@ def test_doctor(gpu, monkeypatch):
     result = subprocess.run([sys.executable, "-m", "workbench", "doctor"], capture_output=True, text=True, check=True)
     works = {line.split("  ")[0] for line in result.stdout.splitlines() if line.endswith(" works")}
     hopper = gpu and torch.cuda.get_device_capability() == (9, 0)
-    for family in "", ", sampling", ", FP8":
+    for family in "", ", sampling", ", FP8", ", attention":
         assert [f"back end {name}{family}" in works for name in ("torch", "triton", "hopper")] == [True, gpu, hopper]
     assert "flashinfer-python" in result.stdout

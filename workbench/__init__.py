@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from workbench.kernels.attention import prefill_attention
 from workbench.kernels.fp8 import fp8_gemm, quantize_fp8
 from workbench.kernels.logp import linear_logp, logp
 from workbench.kernels.sampling import Sample, linear_sample, sample
@@ -10,7 +11,17 @@ from workbench.kernels.sampling import Sample, linear_sample, sample
 if TYPE_CHECKING:
     from workbench.studies.race import race
 
-__all__ = ["Sample", "fp8_gemm", "linear_logp", "linear_sample", "logp", "quantize_fp8", "race", "sample"]
+__all__ = [
+    "Sample",
+    "fp8_gemm",
+    "linear_logp",
+    "linear_sample",
+    "logp",
+    "prefill_attention",
+    "quantize_fp8",
+    "race",
+    "sample",
+]
 
 
 def __getattr__(name: str) -> Any:

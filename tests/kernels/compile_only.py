@@ -5,26 +5,13 @@ A script, since Triton picks between its compiler and its interpreter at import.
 
 import json
 import sys
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import CompiledKernel
 
 import workbench as wb
-from workbench.kernels import backends
 from workbench.kernels.logp import dispatch
 from workbench.kernels.read import read
-
-# The target, and the shared memory that a block can have there.
-TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 163 << 10),
-    "sm_89": (GPUTarget("cuda", 89, 32), 99 << 10),
-    "sm_90": (GPUTarget("cuda", 90, 32), 227 << 10),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10),
-    "gfx1151": (GPUTarget("hip", "gfx1151", 32), 64 << 10),
-}
+from workbench.studies import offline
 
 
 def log_probabilities(rows, dtype, every_option):
@@ -68,31 +55,22 @@ def fp8(rows, dtype, every_option):
     wb.fp8_gemm(*a, *b, out=out, accumulate=every_option, backend="triton")
 
 
+def attention(rows, dtype, every_option):
+    q, kv = torch.zeros(64, rows, 512, dtype=dtype).transpose(0, 1), torch.zeros(2 * rows - 1, 512, dtype=dtype)
+    options = {"compressed": kv[: rows // 2 + 1], "ratio": 2, "position": 3 * rows, "window": 0}
+    options |= {"indices": torch.zeros(rows, rows, dtype=torch.int64), "mask": torch.zeros(rows, rows // 2 + 1)}
+    wb.prefill_attention(q, kv, torch.zeros(64), **options if every_option else {}, backend="triton")
+
+
 def main(name, dtype):
-    target, shared_bytes = TARGETS[name]
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: target,
-        utils=SimpleNamespace(get_device_properties=lambda device: {"max_shared_mem": shared_bytes}),
-    )
-    triton.runtime.driver.set_active(driver)
-    run = triton.JITFunction.run
+    def report(kernel):
+        print(json.dumps({"kernel": kernel.name, "rows": rows, "shared_bytes": kernel.metadata.shared}))
 
-    def compile_only(function, *arguments, **options):
-        kernel = run(function, *arguments, **options)
-        print(json.dumps({"kernel": function.__name__, "rows": rows, "shared_bytes": kernel.metadata.shared}))
-        return kernel
-
-    triton.JITFunction.run = compile_only
-    CompiledKernel.__getitem__ = lambda kernel, grid: lambda *arguments, stream: None
-    backends.choose = lambda backend, device, unfit: backend
-    backends.is_hopper = lambda device: name == "sm_90"
+    offline.stand_in(name, report)
     for rows in 20, 1, 16, 257, 700, 2048:  # from 700 on, the exponentials outgrow the workspace
         for every_option in False, True:
-            log_probabilities(rows, getattr(torch, dtype), every_option)
-            sampling(rows, getattr(torch, dtype), every_option)
-            fp8(rows, getattr(torch, dtype), every_option)
+            for family in log_probabilities, sampling, fp8, attention:
+                family(rows, getattr(torch, dtype), every_option)
 
 
 if __name__ == "__main__":

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.compile_only import TARGETS
 from workbench.kernels.sources import KERNELS
+from workbench.studies.offline import TARGETS
 
 
 def launched_kernels():
-    return {name for file in KERNELS.rglob("*.py") for name in re.findall(r"@kernel.*\ndef (\w+)", file.read_text())}
+    return {
+        name for file in KERNELS.rglob("*.py") for name in re.findall(r"@kernel(?s:.*?)\ndef (\w+)", file.read_text())
+    }
 
 
 @pytest.mark.parametrize(

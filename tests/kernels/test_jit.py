@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from workbench.kernels import jit
+from workbench.kernels.attention import hopper as attention
+from workbench.kernels.attention import ladder
 from workbench.kernels.expect import FLOATS
 from workbench.kernels.fp8 import hopper as fp8
 from workbench.kernels.fp8 import tiles
@@ -49,6 +51,29 @@ def test_every_fp8_tile_compiles_to_asynchronous_products(kind):
 def test_the_fp8_fold_compiles():
     _, report = jit.compile_cubin("fp8_fold", (("ROWS", fp8.FOLD_ROWS),))
     assert " 0 bytes spill stores" in report and "warning" not in report
+
+
+@pytest.mark.parametrize("dim", [8, 192, 320, 512])
+@pytest.mark.parametrize(
+    "types",
+    [
+        (torch.bfloat16, None, None, None),
+        (torch.bfloat16, torch.int32, None, torch.float32),
+        (torch.float16, torch.int64, torch.float16, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_attention_compiles_to_asynchronous_products(dim, types):
+    _, report = jit.compile_cubin("attention", attention.defines(types[0], dim, *types[1:]))
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 32
+    assert "(C75" not in report and "warning" not in report
+
+
+@pytest.mark.parametrize("rung", ladder.RUNGS, ids=str)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_the_ladder_compiles_as_cuda(rung, arch):
+    _, report = jit.compile_cubin(ladder.NAME, ladder.defines(rung, 512, 32, True, True, True), arch)
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 32 and "warning" not in report
 
 
 def test_a_failed_compile_raises_with_the_compilers_message():

@@ -12,7 +12,7 @@ import papermill
 import pytest
 
 from workbench.report.record import MIME, read
-from workbench.studies import fp8_gemm, linear_logp, parameters, sampling
+from workbench.studies import fp8_gemm, linear_logp, parameters, prefill_attention, sampling
 from workbench.studies.render import SHIPPED
 
 NOTEBOOKS = sorted(SHIPPED.glob("*.ipynb"))
@@ -45,6 +45,12 @@ def gemm(a, a_scales, b, b_scales):
 
 def one_scale_a_block(a, a_scales, b, b_scales):
     return workbench.fp8_gemm(a, a_scales, b, b_scales[::128])
+
+def attention(q, kv, sinks, **options):
+    return workbench.prefill_attention(q, kv, sinks, **options)
+
+def no_sinks(q, kv, sinks, **options):
+    return attention(q, kv, None, **options)
 
 def ends(number):
     def contender(hidden, weight, target):
@@ -85,7 +91,9 @@ def test_a_notebook_runs_and_is_fit_for_github(source, tmp_path):
     assert socket.gethostname() not in json.dumps(record).replace('"', " ").split()
 
 
-@pytest.mark.parametrize("study", [fp8_gemm, linear_logp, sampling], ids=lambda study: study.__name__)
+@pytest.mark.parametrize(
+    "study", [fp8_gemm, linear_logp, prefill_attention, sampling], ids=lambda study: study.__name__
+)
 def test_papermill_sees_every_parameter_and_none_is_derived(study):
     declared = papermill.inspect_notebook(str(SHIPPED / f"{study.__name__.rpartition('.')[2]}.ipynb"))
     assert declared.keys() == (study.PARAMETERS | parameters.SHARED).keys()
@@ -131,6 +139,20 @@ def test_the_fp8_notebooks_shapes_and_ones_own_products(tmp_path):
     assert {tuple(row["case"][size] for size in "mnk") for row in rows} == {(7, 200, 300), (7, 136, 300)}
     mine = {(row["contender"][10:], row["status"]) for row in rows if row["contender"].startswith("my_")}
     assert mine == {("gemm", "ok"), ("one_scale_a_block", "wrong")}
+
+
+def test_the_attention_notebooks_shape_and_ones_own_kernels(tmp_path):
+    given = {"tokens": "1e2", "heads": "3", "head_dim": "64", "window": "0", "dtype": "fp16"}
+    given["extra"] = "my_module:attention,my_module:no_sinks"
+    source = SHIPPED / "prefill_attention.ipynb"
+    result = run(tmp_path, *(word for pair in given.items() for word in ("-p", *pair)), source=source)
+    assert result.returncode == 0, result.stderr
+    rows = read(tmp_path / "out.ipynb")["rows"]
+    swept = [row for row in rows if row["study"] == prefill_attention.SWEEP]
+    assert {tuple(row["case"][key] for key in given if key != "extra") for row in swept} == {(100, 3, 64, 0, "float16")}
+    mine = {(row["contender"][10:], row["status"]) for row in rows if row["contender"].startswith("my_")}
+    assert mine == {("attention", "ok"), ("no_sinks", "wrong")}
+    assert {row["status"] for row in rows if row["contender"] in ("SDPA", "4: pipeline, BLAS", "BLAS")} == {"ok"}
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 import workbench as wb
+from workbench.kernels.attention.checks import checked
 from workbench.kernels.backends import is_hopper
 from workbench.measure import machine
 from workbench.measure.study import Case, Contender, Settings, Study, Unavailable
 from workbench.report import tables
 from workbench.report.text import Shown, paragraph, table
-from workbench.studies import draws, fp8_gemm, fp8_operands, linear_logp, provenance, sampling
+from workbench.studies import attention_contenders, draws, fp8_gemm, fp8_operands, linear_logp, provenance, sampling
 from workbench.studies.run import Run
 
 
@@ -35,6 +36,17 @@ def _fp8_inputs(case: Case, device: torch.device) -> tuple[Tensor, ...]:
     return fp8_operands.quantised(hidden, weight, fp8_operands.BLOCKWISE)
 
 
+def _attention_inputs(case: Case, device: torch.device) -> tuple[Any, ...]:
+    hidden, weight, _ = _inputs(case, device)
+    return checked(hidden.view(64, 8, 256), weight, compressed=hidden[:128], ratio=4, position=448)
+
+
+def _attention_with(backend: str) -> Contender:
+    return lambda *x, **options: wb.prefill_attention(
+        *x, **options, backend=_hopper(x[0]) if backend == "hopper" else backend
+    )
+
+
 CHECKS: dict[str, Contender] = {
     "back end torch": lambda *inputs: wb.linear_logp(*inputs, backend="torch"),
     "back end triton": linear_logp.portable,
@@ -54,6 +66,11 @@ PRODUCTS: dict[str, Contender] = {
     "back end hopper, FP8": lambda *inputs: wb.fp8_gemm(*inputs, backend=_hopper(inputs[0])),
     "DeepGEMM": fp8_gemm.deep_gemm,
 }
+ATTENTION: dict[str, Contender] = {
+    "back end torch, attention": _attention_with("torch"),
+    "back end triton, attention": attention_contenders.portable,
+    "back end hopper, attention": _attention_with("hopper"),
+}
 
 
 def examine() -> tuple[Shown, bool]:
@@ -62,6 +79,8 @@ def examine() -> tuple[Shown, bool]:
     run.race(Study("doctor", [{}], _inputs, linear_logp.head_reference, "back end torch"), CHECKS)
     run.race(Study("samplers", [{}], _sampler_inputs, None, next(iter(SAMPLERS)), judge=draws.Draws), SAMPLERS)
     run.race(Study("FP8", [{}], _fp8_inputs, fp8_operands.rounded, next(iter(PRODUCTS))), PRODUCTS)
+    attention = Study("attention", [{}], _attention_inputs, attention_contenders.plain, next(iter(ATTENTION)))
+    run.race(attention, attention_contenders.entered(ATTENTION))
     rows = run.record["rows"]
     lines = [
         [row["contender"], "works" if row["status"] == "ok" else f"{row['status']}: {row['reason']}"] for row in rows

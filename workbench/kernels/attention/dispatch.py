@@ -1,0 +1,60 @@
+"""Allocates the result and has a back end fill it: at once in eager calls, in a custom op for tracing or autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.kernels import backends
+from workbench.kernels.attention import reference
+from workbench.kernels.attention.problem import Problem
+
+TENSORS = "Tensor q, Tensor kv, Tensor? sinks, Tensor? compressed, Tensor? indices, Tensor? mask"
+SCHEMA = f"({TENSORS}, SymInt window, SymInt ratio, SymInt position, float scale, str? backend) -> Tensor"
+
+
+def _unfit_for_hopper(q: Tensor) -> str | None:
+    if q.dtype == torch.float32:
+        return "needs bf16 or fp16, got torch.float32"
+    return f"needs a D that 8 divides, got {q.shape[2]}" if q.shape[2] % 8 else None
+
+
+def _attend(p: Problem, backend: str | None) -> Tensor:
+    backend = backends.choose(backend, p.q.device, _unfit_for_hopper(p.q))
+    out = p.q.new_empty(p.q.shape)
+    if out.numel() and backend == "torch":
+        reference.attend(p, out)
+    elif out.numel():
+        with backends.on_device_of(out):
+            backends.module("attention.hopper" if backend == "hopper" else "attention.portable").attend(p, out)
+    return out
+
+
+@torch.library.custom_op("workbench::prefill_attention", mutates_args=(), schema=SCHEMA)
+def _attend_op(*arguments: Any) -> Tensor:
+    return _attend(Problem(*arguments[:-1]), arguments[-1])
+
+
+@torch.library.custom_op("workbench::prefill_attention_backward", mutates_args=())
+def _refuse_op(upstream: Tensor, shape: list[int]) -> Tensor:
+    """An op, so that it raises when a backward pass runs, and not when `torch.compile` traces one."""
+    raise NotImplementedError("prefill_attention has no backward pass: detach its result, or use torch.no_grad()")
+
+
+def _remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.likes = [(x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in inputs]
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    return tuple(like and _refuse_op(upstream, like[0]).to(like[1]) for like in ctx.likes)
+
+
+_attend_op.register_fake(lambda q, *_: q.new_empty(q.shape))
+_attend_op.register_autograd(_backward, setup_context=_remember_shapes)
+_refuse_op.register_fake(lambda upstream, shape: upstream.new_empty(shape))
+
+
+def attend(p: Problem, backend: str | None) -> Tensor:
+    tensors = p[:6]
+    recorded = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
+    return _attend_op(*p, backend) if recorded or backends.needs_dispatcher(*tensors) else _attend(p, backend)
