@@ -25,7 +25,8 @@ __device__ inline void store(float (&sums)[32 * PANELS], const float (&factor)[2
     }
     tma_fence();
     __syncwarp();
-    if (elected()) tma_store(loads.maps.out, token, loads.head, loads.column(panel), loads.rows(stage, panel));
+    if (loads.has_heads() && elected())
+      tma_store(loads.maps.out, token, loads.head, loads.column(panel), loads.rows(stage, panel));
   }
   tma_store_wait<0>();
   __syncwarp();
@@ -73,7 +74,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void attention(const __grid_cons
   Memory memory = {u32(__cvta_generic_to_shared(bytes))};
   Maps maps = {q, kv, compressed, out};
   int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x == 0) barriers_init<Memory::BARRIERS>(memory.loaded(0, 0), 4);
+  if (threadIdx.x == 0) memory.init_barriers();
   __syncthreads();
 
   if (warp < 4) {

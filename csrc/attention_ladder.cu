@@ -114,7 +114,8 @@ __device__ void whole_rows(const Query& query, const float* q, float sink, float
     top = fmaxf(top, scores[place] = sum * scale + key.bias);
   }
   top = over_block<true, SHUFFLES>(top);
-  for (int place = threadIdx.x; place < query.places; place += THREADS) total += scores[place] = expf(scores[place] - top);
+  for (int place = threadIdx.x; place < query.places; place += THREADS)
+    total += scores[place] = expf(scores[place] - top);
   total = over_block<false, SHUFFLES>(total) + expf(sink - top);
 
   for (int i = threadIdx.x; i < DIM / N; i += THREADS) {

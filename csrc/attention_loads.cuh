@@ -15,6 +15,7 @@ struct Loads {
   u32 gathering = 0;          // the barrier that waits for this warp's copies
 
   __device__ int column(int panel) const { return (half * PANELS + panel) * 64; }
+  __device__ bool has_heads() const { return head < p.heads; }
   __device__ int key() const { return 16 * warp + threadIdx.x % 16; }
   __device__ u32 rows(int stage, int panel) const { return memory.keys(stage, half) + panel * PANEL + 2048 * warp; }
 
@@ -24,12 +25,11 @@ struct Loads {
       bool biased = __any_sync(~0u, mine.row < 0 || mine.bias != 0);
       shared<char>(memory.flags(stage) + warp) = (place >= places ? LAST : 0) | (biased ? BIASED : 0);
     }
-    __syncwarp();
   }
 
   template <class... Matrix>
   __device__ void by_tma(int stage, const TensorMap& map, int row, Matrix... matrix) const {
-    if (!elected()) return;
+    if (!elected()) return barrier_arrive(memory.loaded(stage, half));
     barrier_expect(memory.loaded(stage, half), PANELS * 2048);
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel)
@@ -57,7 +57,7 @@ struct Loads {
     if (!gathering) return;
     await_copies();
     tma_fence();
-    warp_arrive(gathering);
+    barrier_arrive(gathering);
     gathering = 0;
   }
 
@@ -86,7 +86,7 @@ struct Loads {
     u32 thread = threadIdx.x % 128;
     if (half == 0 && 64 * thread < DIM) prefetch(p.kv + u64(p.sees.history + next) * p.kv_pitch + 128 * thread);
     if (half == 1 && INDEXED && 16 * thread < p.sees.listed) prefetch(p.sees.index_at(next, 16 * thread));
-    if (elected())
+    if (has_heads() && elected())
       for (int panel = 0; panel < PANELS; ++panel) tma_prefetch(maps.q, next, head, column(panel));
   }
 

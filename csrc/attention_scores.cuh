@@ -114,7 +114,7 @@ __device__ inline void scores(const Arguments& p, Maps maps, Memory memory, int 
     // share the matrix units, and leave them idle during the softmax: that cost 12%. A wait for keys hands them on too.
     u32 owed = 0;
     auto hand_on = [&] {
-      if (owed) warp_arrive(owed);
+      if (owed) barrier_arrive(owed);
       owed = 0;
     };
     for (bool first = true, last = false; !last; first = false, ring.advance()) {

@@ -66,11 +66,10 @@ struct alignas(16) Factors {
 __device__ inline int own_rows(const Arguments& p) { return p.sees.window < TILE ? 0 : TILE; }
 
 // Offsets into shared memory. A stage holds a tile of keys: before a query's first tile its q, and after its last its
-// result. Each half of the columns is loaded by itself. Every barrier counts the four warps of a warpgroup.
+// result. Each half of the columns is loaded by itself.
 struct Memory {
   static constexpr u32 KEYS = 2 * PANELS * PANEL, SIDE = 896;
   static constexpr u32 WEIGHTS = STAGES * KEYS, SPARE = WEIGHTS + STAGES * PANEL, SIDES = SPARE + PANEL;
-  static constexpr int BARRIERS = 3 * STAGES + 2;
   u32 base;
 
   __device__ u32 keys(int stage, int half = 0) const { return base + stage * KEYS + half * (KEYS / 2); }
@@ -84,6 +83,12 @@ struct Memory {
   __device__ u32 loaded(int stage, int half) const { return side(STAGES) + 16 * stage + 8 * half; }
   __device__ u32 own_loaded(int half) const { return loaded(STAGES, half); }
   __device__ u32 scored(int stage) const { return loaded(STAGES + 1, stage); }
+
+  // Every thread that touches a stage arrives. One a warp is 2% faster, but compute-sanitizer cannot follow that.
+  __device__ void init_barriers() const {
+    barriers_init<2 * STAGES>(loaded(0, 0), 128), barriers_init<2>(own_loaded(0), 4);
+    barriers_init<STAGES>(scored(0), 128);
+  }
 };
 
 // In boxes of a warp's 16 rows and a panel's 64 columns.
@@ -95,10 +100,4 @@ struct Maps {
 __device__ inline u32 matrix_offset(int step) {
   u32 lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane % 16;
   return row * 128 + (lane / 16 ^ lane % 8) * 16 ^ step * 32;
-}
-
-// One arrival for the warp, after all that its lanes have done.
-__device__ inline void warp_arrive(u32 barrier) {
-  __syncwarp();
-  if (elected()) barrier_arrive(barrier);
 }

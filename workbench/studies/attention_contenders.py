@@ -19,8 +19,8 @@ from workbench.measure.study import Contender, Unavailable
 from workbench.studies import blas, peers
 
 FLEX_BLOCK = 64
-# The fastest of those tried on an H100. Its own choice needs more shared memory than there is.
-FLEX_ON_HOPPER = {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 8, "num_stages": 1}
+# The fastest of a dozen tried on an H100, and for other cards one that fits in 64 KB.
+FLEX_ON_HOPPER = {"BLOCK_M": 32, "BLOCK_N": 32, "num_warps": 4, "num_stages": 2}
 FLEX_ELSEWHERE = {"BLOCK_M": 16, "BLOCK_N": 16, "num_warps": 4, "num_stages": 1}
 
 

@@ -4,7 +4,7 @@ Where a whole q fits, a tile of keys is read once for both products. Elsewhere t
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,27 +17,30 @@ from workbench.kernels.launch import INTERPRETED, LOG2E, Int, Ptr, Val, kernel
 
 
 class Tile(NamedTuple):
+    warps: int
     heads: int
     first_keys: int  # the first tile can be larger, since no sums take up registers yet
     keys: int
     depth: int  # the columns of one step of the scores
     width: int  # D, padded
-    ahead: int  # on NVIDIA, a program has L2 fetch the q of the one this much later. Programs that stayed were slower
-    warps: int
+    last_keys: int = 0  # a smaller tile for the last compressed rows
+    ahead: int = 0  # on NVIDIA, a program has L2 fetch the q of one this much later. Persistent programs were slower
 
 
 def tile_for(dtype: torch.dtype, heads: int, dim: int, shared_kib: int, wave: int, multiprocessors: int) -> Tile:
     """Never by the lengths: a query's bits must not change with the chunk that it is in."""
     width, rows = (max(triton.next_power_of_2(size), 16) for size in (dim, heads))
-    if dtype == torch.float32:
-        return Tile(16, 16, 16, 16, width, 0, max(width // wave, 4))
     if shared_kib <= 64:  # AMD. More of q at once would spill on gfx1151, and more keys on gfx942
-        return Tile(min(rows, 32), 32, 1024 // wave, min(width, 32), width, 0, max(width // wave, 4))
+        if dtype == torch.float32:
+            return Tile(max(width // wave, 4), 16, 16, 16, 16, width)
+        return Tile(max(width // wave, 4), min(rows, 32), 32, 1024 // wave, min(width, 32), width)
+    if dtype == torch.float32:
+        return Tile(4, 16, 32, 32, min(width, 64), width)
     if shared_kib < 220:
-        return Tile(min(rows, 32), 32, 32, width, width, 0, 8)
+        return Tile(8, min(rows, 32), 32, 32, width, width)
     if rows < 64 or width < 512:
-        return Tile(min(rows, 64), 64, 64, width, width, 0, 8 if width * min(rows, 64) > 8192 else 4)
-    return Tile(64, 128, 64, width, width, multiprocessors, 8)
+        return Tile(8 if width * min(rows, 64) > 8192 else 4, min(rows, 64), 64, 64, width, width)
+    return Tile(8, 64, 128, 64, width, width, 32, multiprocessors)
 
 
 @triton.jit
@@ -45,7 +48,9 @@ def _part(rows: Ptr, step: Int, wanted: Val, start: Val, DIM: tl.constexpr, WIDT
     """Columns of the rows, with zeros for a row that is not wanted, whatever it holds."""
     columns = start + tl.arange(0, WIDTH)
     inside = wanted[:, None] if DIM % WIDTH == 0 else wanted[:, None] & (columns < DIM)[None, :]
-    return tl.load(rows[:, None] + columns[None, :].to(tl.int64) * step, inside, 0)
+    return tl.load(
+        rows[:, None] + columns[None, :].to(tl.int64) * step, inside, 0, cache_modifier=".cg" if WIDTH >= DIM else ""
+    )
 
 
 @triton.jit
@@ -76,14 +81,15 @@ def _add_tile(
 
 
 @triton.jit
-def _add_raw(
-    state: tl.tuple, query: tl.tuple, own: Ptr, pitch: Int, step: Int, start: Val, count: Val, KEYS: tl.constexpr,
+def _add_run(
+    state: tl.tuple, query: tl.tuple, run: tl.tuple, start: Val, PITCH: tl.constexpr, KEYS: tl.constexpr,
     DIM: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tuple[Val, Val, Val]:  # fmt: skip
-    """Raw keys count back from the query's own, so that its first tile has a score."""
-    behind = start + tl.arange(0, KEYS)
-    rows = own - behind.to(tl.int64) * pitch
-    return _add_tile(state, query, rows, step, behind < count, 0.0, start + KEYS > count, DIM, DEPTH, WIDTH, PRECISION)
+    """A tile of evenly spaced rows. With a constant pitch, their addresses take no registers."""
+    first, step, count = run
+    rows = first + tl.cast(start, tl.int64) * PITCH + tl.arange(0, KEYS).to(tl.int64) * PITCH
+    seen = start + tl.arange(0, KEYS) < count
+    return _add_tile(state, query, rows, step, seen, 0.0, start + KEYS > count, DIM, DEPTH, WIDTH, PRECISION)
 
 
 @kernel(
@@ -91,12 +97,13 @@ def _add_raw(
     "window", "ratio", "position", "compressed_rows", "listed",
 )  # fmt: skip
 def _attend(
-    q: Ptr, token_pitch: Int, head_pitch: Int, q_step: Int, kv: Ptr, kv_pitch: Int, kv_step: Int, sinks: Ptr | None,
-    sink_step: Int, compressed: Ptr | None, compressed_pitch: Int, compressed_step: Int, indices: Ptr | None,
-    index_pitch: tl.int64, index_step: tl.int64, mask: Ptr | None, mask_pitch: tl.int64, mask_step: tl.int64, out: Ptr,
-    heads: Int, history: Int, window: Int, ratio: Int, position: Int, compressed_rows: Int, listed: Int,
-    scale: Val, PRECISION: tl.constexpr, DIM: tl.constexpr, LONG_WINDOW: tl.constexpr, HEADS: tl.constexpr,
-    FIRST_KEYS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, AHEAD: tl.constexpr,
+    q: Ptr, token_pitch: Int, head_pitch: Int, q_step: Int, kv: Ptr, KV_PITCH: tl.constexpr, kv_step: Int,
+    sinks: Ptr | None, sink_step: Int, compressed: Ptr | None, COMPRESSED_PITCH: tl.constexpr, compressed_step: Int,
+    indices: Ptr | None, index_pitch: tl.int64, index_step: tl.int64, mask: Ptr | None, mask_pitch: tl.int64,
+    mask_step: tl.int64, out: Ptr, heads: Int, history: Int, window: Int, ratio: Int, position: Int,
+    compressed_rows: Int, listed: Int, scale: Val, PRECISION: tl.constexpr, DIM: tl.constexpr,
+    LONG_WINDOW: tl.constexpr, HEADS: tl.constexpr, FIRST_KEYS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr, LAST_KEYS: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     head_blocks = tl.cdiv(heads, HEADS)
     token, head = tl.program_id(0) // head_blocks, tl.program_id(0) % head_blocks * HEADS + tl.arange(0, HEADS)
@@ -107,46 +114,56 @@ def _attend(
         later = tl.minimum(AHEAD // head_blocks, tl.num_programs(0) // head_blocks - 1 - token).to(tl.int64)
         lines = (its_rows + later * token_pitch)[:, None] + (tl.arange(0, WIDTH // 64) * 64 % DIM * q_step)[None, :]
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+    if sinks is not None:
+        sink = tl.load(sinks + head * sink_step, live, 0).to(tl.float32) * LOG2E
     zeros = tl.zeros([HEADS], tl.float32)
     state = zeros - float("inf"), zeros, tl.zeros([HEADS, WIDTH], tl.float32)
 
-    own, raw = kv + (history + wide) * kv_pitch, tl.minimum(history + token + 1, window)
-    state = _add_raw(state, query, own, kv_pitch, kv_step, 0, raw, FIRST_KEYS, DIM, DEPTH, WIDTH, PRECISION)
+    # Raw keys count back from the query's own, so that its first tile has a score.
+    raw = tl.minimum(history + token + 1, window)
+    run = kv + (history + wide) * KV_PITCH, kv_step, raw
+    state = _add_run(state, query, run, 0, -KV_PITCH, FIRST_KEYS, DIM, DEPTH, WIDTH, PRECISION)
     if raw < 1:  # never: it hides that these sums feed a product, as in `_add_tile`
         state = state[0], state[1], -state[2]
     if LONG_WINDOW:
         for start in range(FIRST_KEYS, raw, KEYS):
-            state = _add_raw(state, query, own, kv_pitch, kv_step, start, raw, KEYS, DIM, DEPTH, WIDTH, PRECISION)
+            state = _add_run(state, query, run, start, -KV_PITCH, KEYS, DIM, DEPTH, WIDTH, PRECISION)
 
-    if compressed is not None:
-        visible = tl.minimum((position + token + 1) // ratio, compressed_rows)
+    visible = tl.minimum((position + token + 1) // ratio, compressed_rows)
+    if indices is not None or mask is not None:
         for start in range(0, visible if indices is None else listed, KEYS):
             row, bias = start + tl.arange(0, KEYS), 0.0
             if indices is not None:
                 row = tl.load(indices + wide * index_pitch + row * index_step, row < listed, -1)
             seen = (row >= 0) & (row < visible)
-            biased = (start + KEYS > visible) | (listed > 0) | (mask is not None)
             if mask is not None:
                 bias = tl.load(mask + wide * mask_pitch + row * mask_step, seen, 0).to(tl.float32) * LOG2E
                 seen &= bias != -float("inf")
-            rows = compressed + row.to(tl.int64) * compressed_pitch
-            state = _add_tile(state, query, rows, compressed_step, seen, bias, biased, DIM, DEPTH, WIDTH, PRECISION)
+            rows = compressed + row.to(tl.int64) * COMPRESSED_PITCH
+            always = raw > 0
+            state = _add_tile(state, query, rows, compressed_step, seen, bias, always, DIM, DEPTH, WIDTH, PRECISION)
+    elif compressed is not None:
+        rest = compressed, compressed_step, visible
+        for start in range(0, visible - LAST_KEYS, KEYS):
+            state = _add_run(state, query, rest, start, COMPRESSED_PITCH, KEYS, DIM, DEPTH, WIDTH, PRECISION)
+        if LAST_KEYS:
+            for start in range(tl.cdiv(visible - LAST_KEYS, KEYS) * KEYS, visible, LAST_KEYS):
+                state = _add_run(state, query, rest, start, COMPRESSED_PITCH, LAST_KEYS, DIM, DEPTH, WIDTH, PRECISION)
 
     top, total, sums = state
     if sinks is not None:
-        total += tl.exp2(tl.load(sinks + head * sink_step, live, 0).to(tl.float32) * LOG2E - top)
+        total += tl.exp2(sink - top)
     columns = tl.arange(0, WIDTH)[None, :]
     to = out + (wide * heads + head[:, None]) * DIM + columns
     tl.store(to, sums * (1 / total)[:, None], live[:, None] & (columns < DIM))
 
 
-def arguments(p: Problem, out: Tensor, tile: Tile) -> tuple[Any, ...]:
-    return (
-        p.q, *p.q.stride(), p.kv, *p.kv.stride(), p.sinks, *strides(p.sinks, 1), p.compressed, *strides(p.compressed),
-        p.indices, *strides(p.indices), p.mask, *strides(p.mask), out, out.shape[1], p.history, p.window, p.ratio,
-        p.position, p.compressed_rows, p.listed, p.scale * LOG2E.value, launch.dot_precision(out.dtype), out.shape[2],
-        p.window > tile.first_keys, *tile[:6],
-    )  # fmt: skip
+def _precision(dtype: torch.dtype) -> str:
+    """Six products in bf16 keep fp32's digits, and are several times faster than NVIDIA's plain units."""
+    precision = launch.dot_precision(dtype)
+    if dtype != torch.float32 or precision != "ieee" or INTERPRETED:
+        return precision
+    return "bf16x6" if triton.runtime.driver.active.get_current_target().backend == "cuda" else precision
 
 
 @functools.cache
@@ -161,4 +178,9 @@ def _tile_on(device: torch.device, dtype: torch.dtype, heads: int, dim: int) -> 
 def attend(p: Problem, out: Tensor) -> None:
     tokens, heads, dim = out.shape
     tile = _tile_on(out.device, out.dtype, heads, dim)
-    _attend[(tokens * -(-heads // tile.heads),)](*arguments(p, out, tile), num_warps=tile.warps, num_stages=1)
+    _attend[(tokens * -(-heads // tile.heads),)](
+        p.q, *p.q.stride(), p.kv, *p.kv.stride(), p.sinks, *strides(p.sinks, 1), p.compressed, *strides(p.compressed),
+        p.indices, *strides(p.indices), p.mask, *strides(p.mask), out, heads, p.history, p.window, p.ratio, p.position,
+        p.compressed_rows, p.listed, p.scale * LOG2E.value, _precision(out.dtype), dim, p.window > tile.first_keys,
+        *tile[1:], num_warps=tile.warps, num_stages=1,
+    )  # fmt: skip
