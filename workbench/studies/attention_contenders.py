@@ -18,8 +18,7 @@ from workbench.kernels.attention.problem import LONGEST, Problem
 from workbench.measure.study import Contender, Unavailable
 from workbench.studies import blas, peers
 
-FLEX_BLOCK = 64
-# The fastest of a dozen tried on an H100, and for other cards one that fits in 64 KB.
+# Its tiles for a D above 256. On an H100 this is the fastest of a dozen, and twice as fast as its own choice.
 FLEX_ON_HOPPER = {"BLOCK_M": 32, "BLOCK_N": 32, "num_warps": 4, "num_stages": 2}
 FLEX_ELSEWHERE = {"BLOCK_M": 16, "BLOCK_N": 16, "num_warps": 4, "num_stages": 1}
 
@@ -106,7 +105,7 @@ class Flex:
                 return raw | (key < rows) & listed[token, key.clamp(max=rows)]
             return raw | (key < rows) & (key < (position + token + 1) // ratio) if rows else raw
 
-        return create_block_mask(sees, None, None, count, rows + len(p.kv), device, FLEX_BLOCK)
+        return create_block_mask(sees, None, None, count, rows + len(p.kv), device, 64 if p.q.shape[2] > 256 else 128)
 
     @staticmethod
     def attend(q: Tensor, keys: Tensor, sinks: Tensor, blocks: BlockMask, tiles: Any) -> Any:
@@ -129,4 +128,4 @@ class Flex:
             self.q, self.blocks = weakref.ref(q), self.block_mask(p)
         keys = kv if p.compressed is None else torch.cat([p.compressed, kv])
         tiles = FLEX_ON_HOPPER if backends.is_hopper(q.device) and q.itemsize == 2 else FLEX_ELSEWHERE
-        return self.compiled(q, keys, sinks, self.blocks, tiles)  # type: ignore[no-any-return]
+        return self.compiled(q, keys, sinks, self.blocks, tiles if q.shape[2] > 256 else None)  # type: ignore[no-any-return]

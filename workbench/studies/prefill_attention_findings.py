@@ -137,11 +137,11 @@ def _floor_ms(record: Record, case: dict[str, Any]) -> float:
 
 
 def ladder(record: Record) -> plots.Picture:
-    """The rungs, and below them our kernels in the sweep's type, if it has the same length."""
+    """The rungs, and below them our kernels in 16 bits, if the sweep has the same length."""
     races = _by_kind(record, study.LADDER)
     tokens = races[0]["case"]["tokens"]
-    past = _by_kind(record, study.SWEEP, tokens)
-    canvas = plots.Canvas(record, f"The ladder at {tokens:,} tokens: shorter is better", columns=len(races), height=3.4)
+    past = [race for race in _by_kind(record, study.SWEEP, tokens) if race["case"]["dtype"] != "float32"]
+    canvas = plots.Canvas(record, f"The ladder in fp32 at {tokens:,} tokens: shorter is better", columns=len(races))
     for nth, (axes, race) in enumerate(zip(canvas.panels, races, strict=True)):
         rows: dict[str, Row] = dict(race["rows"])
         for other in past[nth : nth + 1]:
