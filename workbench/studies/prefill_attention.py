@@ -45,8 +45,8 @@ def work(case: Case) -> Work:
     pairs = lengths.clip(max=case["window"] or LONGEST).sum()
     pairs += (lengths // ratio).clip(max=case.get("top_k", LONGEST)).sum() if ratio else 0
     values, indices = (2 * tokens * heads + tokens + rows) * dim, tokens * min(case.get("top_k", 0), rows)
-    size = 4 if case["dtype"] == "float32" else 2
-    return Work(attention_flops(int(pairs), heads, dim, dim), size * values + 4 * indices)
+    size, calls = 4 if case["dtype"] == "float32" else 2, case.get("calls", 1)
+    return Work(calls * attention_flops(int(pairs), heads, dim, dim), calls * (size * values + 4 * indices))
 
 
 class Plan:
@@ -59,10 +59,21 @@ class Plan:
         self.tokens = sorted(given["tokens"] or ((256, 1024, 4096, LONGEST_PROMPT) if self.on_gpu else (128, 384)))
         self.ladder_tokens = given["ladder_tokens"] or min(self.tokens[-1], 4096)
         self.baseline = FLEX if self.on_gpu else SDPA
+        self.calls = 100 if self.on_gpu else 2  # back to back: the power limit answers over tens of ms
         self.extra = parameters.functions(given["extra"])
 
     def flex(self) -> dict[str, Contender]:
         return {FLEX: Flex()} if self.on_gpu else {}
+
+    def back_to_back(self, function: Contender) -> Contender:
+        calls = self.calls
+
+        def repeated(*inputs: Any, **options: Any) -> Any:
+            for _ in range(calls - 1):
+                function(*inputs, **options)
+            return function(*inputs, **options)
+
+        return repeated
 
     def _study(self, name: str, inputs: Inputs, lengths: list[int], baseline: str, **changes: Any) -> Study:
         cases = [
@@ -84,7 +95,7 @@ class Plan:
         return self._study(SWEEP, inputs, self.tokens, self.baseline)
 
     def alone(self, inputs: Inputs) -> Study:
-        return self._study(ALONE, inputs, self.tokens[-1:], OURS)
+        return self._study(ALONE, inputs, self.tokens[-1:], OURS, calls=self.calls)
 
     def projection(self, inputs: Inputs, baseline: str) -> Study:
         return projections.study(inputs, self.ladder_tokens, baseline, 1 if self.on_gpu else 16)

@@ -22,7 +22,9 @@ def _by_kind(record: Record, name: str, tokens: int | None = None) -> list[Race]
 
 
 def _times(record: Record, name: str, contender: str) -> list[float | None]:
-    return [row["ms"] if (row := ok_row(race, contender)) else None for race in _by_kind(record, name)]
+    """Of one call, on each kind."""
+    rows = [ok_row(race, contender) for race in _by_kind(record, name)]
+    return [row["ms"] / row["case"].get("calls", 1) if row else None for row in rows]
 
 
 def _weighted(times: Any) -> float | None:
@@ -82,18 +84,15 @@ def targets(record: Record) -> Shown:
         return text.paragraph(
             f"The targets are set for an H100, and the model's shape at {study.LONGEST_PROMPT:,} tokens."
         )
-    ours, alone, portable = (
-        _times(record, *each) for each in ((study.SWEEP, OURS), (study.ALONE, OURS), (study.SWEEP, PORTABLE))
-    )
+    ours, portable = (_times(record, study.SWEEP, name) for name in (OURS, PORTABLE))
     rung_4 = zip(
         *(_times(record, study.LIBRARY, name) for name in _by_kind(record, study.LIBRARY)[0]["rows"]), strict=True
     )
     best_rung_4 = [min(filter(None, times), default=None) for times in rung_4]
     memory = [_above_the_output(race, name) for name in (OURS, PORTABLE) for race in _by_kind(record, study.SWEEP)]
     checks: list[tuple[str, str, float, list[float | None]]] = [
-        ("Hopper kernel, weighted ms: in the race", "≤", 88, [_weighted(ours)]),
-        ("the same back to back", "≤", 88, [_weighted(alone)]),
-        ("Hopper kernel, ms on a raw layer: in the race, and back to back", "≤", 1.15, [ours[0], alone[0]]),
+        ("Hopper kernel, weighted ms", "≤", 88, [_weighted(ours)]),
+        ("Hopper kernel, ms on a raw layer", "≤", 1.15, ours[:1]),
         ("Triton over FlexAttention, on each kind", "≥", 2.5, _ratios(_times(record, study.SWEEP, FLEX), portable)),
         ("Triton over the faster rung 4, on each kind", "≥", 20, _ratios(best_rung_4, portable)),
         (

@@ -33,10 +33,13 @@ def test_each_kind_of_layer(way, kind):
 
 
 @each_way
-@pytest.mark.parametrize("kind", ["raw", "compressed", "indices"])
-def test_the_models_shape_from_the_first_token(way, kind):
+@pytest.mark.parametrize(("kind", "window"), [("raw", 128), ("raw", 300), ("compressed", 128), ("indices", 128)])
+def test_the_models_shape_from_the_first_token(way, kind, window):
     q, kv, sinks = way.inputs(history=0, heads=64, dim=512)
-    way.check(q, kv, sinks, **layer(way, kind, len(q), 0, 512))
+    options = layer(way, kind, len(q), 0, 512) | {"window": window}
+    way.check(q, kv, sinks, **options)
+    counted = {"compressed": marks(way, len(options["compressed"]), 5, 512)} if kind != "raw" else {}
+    way.check(q * 0, marks(way, len(kv), 0, 512), sinks, **options | counted)
 
 
 @each_way

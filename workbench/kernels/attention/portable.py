@@ -24,7 +24,9 @@ class Tile(NamedTuple):
     depth: int  # the columns of one step of the scores
     width: int  # D, padded
     last_keys: int = 0  # a smaller tile for the last compressed rows
-    ahead: int = 0  # on NVIDIA, a program has L2 fetch the q of one this much later. Persistent programs were slower
+    ahead: int = (
+        0  # on NVIDIA, a program has L2 fetch the inputs of one this much later. Persistent programs were slower
+    )
 
 
 def tile_for(dtype: torch.dtype, heads: int, dim: int, shared_kib: int, wave: int, multiprocessors: int) -> Tile:
@@ -44,13 +46,20 @@ def tile_for(dtype: torch.dtype, heads: int, dim: int, shared_kib: int, wave: in
 
 
 @triton.jit
-def _part(rows: Ptr, step: Int, wanted: Val, start: Val, DIM: tl.constexpr, WIDTH: tl.constexpr) -> Val:
-    """Columns of the rows, with zeros for a row that is not wanted, whatever it holds."""
-    columns = start + tl.arange(0, WIDTH)
-    inside = wanted[:, None] if DIM % WIDTH == 0 else wanted[:, None] & (columns < DIM)[None, :]
-    return tl.load(
-        rows[:, None] + columns[None, :].to(tl.int64) * step, inside, 0, cache_modifier=".cg" if WIDTH >= DIM else ""
-    )
+def _part(rows: Ptr, step: Int, seen: Val | None, start: Val, DIM: tl.constexpr, WIDTH: tl.constexpr) -> Val:
+    """Columns of q, or of keys. A key that is not `seen` gives zeros, whatever its row holds."""
+    columns = start + tl.arange(0, WIDTH)[None, :]
+    values, inside = rows[:, None] + columns.to(tl.int64) * step, (columns < DIM) | (DIM % WIDTH == 0)
+    if seen is None:  # a whole row is read once, so it need not stay in the nearer caches
+        part = tl.load(values, inside, 0, eviction_policy="evict_first" if WIDTH >= DIM else "")
+    else:
+        part = tl.load(values, inside & seen[:, None], 0, cache_modifier=".cg" if WIDTH >= DIM else "")
+    return part
+
+
+@triton.jit
+def _prefetch(lines: Ptr) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit
@@ -60,11 +69,11 @@ def _add_tile(
 ) -> tuple[Val, Val, Val]:  # fmt: skip
     """One step of the online softmax, in log2. Unless `biased`, every key is seen and has no bias."""
     top, total, sums = state
-    heads, q_step, every, first_part, scale = query
+    heads, q_step, first_part, scale = query
     keys = _part(rows, step, seen, 0, DIM, DEPTH)
     scores = tl.dot(first_part, keys.T, input_precision=PRECISION)
     for column in range(DEPTH, DIM, DEPTH):
-        some = _part(heads, q_step, every, column, DIM, DEPTH)
+        some = _part(heads, q_step, None, column, DIM, DEPTH)
         scores = tl.dot(some, _part(rows, step, seen, column, DIM, DEPTH).T, scores, PRECISION)
     # Where Triton sees one product feed another, it splits the first among its warps by rows alone, and with few rows
     # they repeat each other's work. A branch hides that from it, but rules out its pipelining, which gained less.
@@ -77,7 +86,9 @@ def _add_tile(
     if DEPTH < DIM:
         keys = _part(rows, step, seen, 0, DIM, WIDTH)
     sums = tl.dot(weights.to(keys.dtype), keys, sums * earlier[:, None], PRECISION)
-    return new_top, total * earlier + tl.sum(weights, 1), sums
+    # A head's total stays in 16 parts, which follow the layout of the scores: no tile then needs a sum across warps.
+    parts = tl.sum(tl.reshape(weights, [weights.shape[0], 2, weights.shape[1] // 16, 8]), 2)
+    return new_top, total * earlier[:, None, None] + parts, sums
 
 
 @triton.jit
@@ -107,17 +118,22 @@ def _attend(
 ) -> None:  # fmt: skip
     head_blocks = tl.cdiv(heads, HEADS)
     token, head = tl.program_id(0) // head_blocks, tl.program_id(0) % head_blocks * HEADS + tl.arange(0, HEADS)
-    wide, live, every = token.to(tl.int64), head < heads, tl.full([HEADS], True, tl.int1)
+    wide, live = token.to(tl.int64), head < heads
     its_rows = q + wide * token_pitch + tl.minimum(head, heads - 1).to(tl.int64) * head_pitch
-    query = its_rows, q_step, every, _part(its_rows, q_step, every, 0, DIM, DEPTH), scale
+    query = its_rows, q_step, _part(its_rows, q_step, None, 0, DIM, DEPTH), scale
     if AHEAD:
         later = tl.minimum(AHEAD // head_blocks, tl.num_programs(0) // head_blocks - 1 - token).to(tl.int64)
-        lines = (its_rows + later * token_pitch)[:, None] + (tl.arange(0, WIDTH // 64) * 64 % DIM * q_step)[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+        lines = tl.arange(0, WIDTH // 64).to(tl.int64) * 64 % DIM
+        _prefetch((its_rows + later * token_pitch)[:, None] + (lines * q_step)[None, :])
+        _prefetch(kv + (history + wide + later) * KV_PITCH + lines * kv_step)
+        if indices is not None:
+            _prefetch(
+                indices + (wide + later) * index_pitch + tl.minimum(tl.arange(0, 32) * 32, listed - 1) * index_step
+            )
     if sinks is not None:
         sink = tl.load(sinks + head * sink_step, live, 0).to(tl.float32) * LOG2E
-    zeros = tl.zeros([HEADS], tl.float32)
-    state = zeros - float("inf"), zeros, tl.zeros([HEADS, WIDTH], tl.float32)
+    top = tl.full([HEADS], -float("inf"), tl.float32)
+    state = top, tl.zeros([HEADS, 2, 8], tl.float32), tl.zeros([HEADS, WIDTH], tl.float32)
 
     # Raw keys count back from the query's own, so that its first tile has a score.
     raw = tl.minimum(history + token + 1, window)
@@ -150,12 +166,13 @@ def _attend(
             for start in range(tl.cdiv(visible - LAST_KEYS, KEYS) * KEYS, visible, LAST_KEYS):
                 state = _add_run(state, query, rest, start, COMPRESSED_PITCH, LAST_KEYS, DIM, DEPTH, WIDTH, PRECISION)
 
-    top, total, sums = state
+    top, parts, sums = state
+    total = tl.sum(tl.sum(parts, 2), 1)
     if sinks is not None:
         total += tl.exp2(sink - top)
     columns = tl.arange(0, WIDTH)[None, :]
     to = out + (wide * heads + head[:, None]) * DIM + columns
-    tl.store(to, sums * (1 / total)[:, None], live[:, None] & (columns < DIM))
+    tl.store(to, sums * (1 / total)[:, None], live[:, None] & (columns < DIM), eviction_policy="evict_first")
 
 
 def _precision(dtype: torch.dtype) -> str:
