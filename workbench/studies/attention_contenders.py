@@ -36,9 +36,10 @@ def entered(contenders: Mapping[str, Contender]) -> dict[str, Contender]:
         options: dict[str, Any] = {"window": p.window % LONGEST}
         if p.compressed is not None:
             options |= {"compressed": p.compressed, "ratio": p.ratio}
-        options |= ({} if p.indices is None else {"indices": p.indices}) | (
-            {"position": p.position} if p.history else {}
-        )
+        if p.indices is not None:
+            options["indices"] = p.indices
+        if p.history:
+            options["position"] = p.position
         return function(p.q, p.kv, p.sinks, **options)
 
     return {name: functools.partial(call, function) for name, function in contenders.items()}
