@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from workbench.measure.study import Contender, Unavailable, note
+from workbench.measure.study import Contender, note
+from workbench.studies import peers
 
 BLAS, BLASLT = "cublas", "cublaslt"
 FELL_BACK = "fell back to BLAS"
@@ -15,9 +16,9 @@ def on(library: str, function: Contender) -> Contender:
     """torch falls back to BLAS on a card where it does not trust BLASLt, and, with a warning, where a call fails."""
 
     def contender(*arguments: Any, **options: Any) -> Any:
+        if library == BLASLT:
+            peers.need_gpu(arguments[0])
         if not arguments[0].is_cuda:
-            if library == BLASLT:
-                raise Unavailable("it needs a GPU: use a machine that has one")
             return function(*arguments, **options)
         prefer = torch.backends.cuda.preferred_blas_library
         with warnings.catch_warnings(record=True) as caught:
