@@ -12,6 +12,16 @@ from workbench.kernels.attention.problem import Problem
 QUERIES = 256  # of a chunk. More waste work outside the window, and fewer leave the products small
 
 
+def _compressed_bias(p: Problem, tokens: Tensor, visible: int) -> Tensor:
+    """What `tokens [t, 1]` add to their scores of the first `visible` compressed rows, before any mask."""
+    if p.indices is None:
+        first = p.ratio - 1 - p.position  # the token that completes row 0
+        earliest = torch.arange(first, first + visible * p.ratio, p.ratio, device=tokens.device)
+        return torch.where(tokens >= earliest, 0.0, -torch.inf)
+    rows, seen = reference.compressed_rows(p._replace(mask=None), tokens)
+    return seen.new_zeros(len(tokens), visible).scatter_add_(1, rows, seen.exp()).log_()  # twice adds log 2
+
+
 def dense_chunks(p: Problem, queries: int = QUERIES) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yields a chunk, its keys `[n, D]`, and in fp32 what is added to their scores, `[queries, n]`.
 
@@ -24,9 +34,7 @@ def dense_chunks(p: Problem, queries: int = QUERIES) -> Iterator[tuple[slice, Te
         behind = p.history + tokens - torch.arange(first, p.history + stop, device=device)
         keys, bias = p.kv[first : p.history + stop], torch.where((behind >= 0) & (behind < p.window), 0.0, -torch.inf)
         if p.compressed is not None and (visible := p.visible(stop - 1)):
-            rows, seen = reference.compressed_rows(p._replace(mask=None), tokens)
-            listed = bias.new_zeros(stop - start, visible).scatter_add_(1, rows, seen.exp()).log_()  # twice adds log 2
-            keys = torch.cat([keys, p.compressed[:visible]])
+            keys, listed = torch.cat([keys, p.compressed[:visible]]), _compressed_bias(p, tokens, visible)
             bias = torch.cat([bias, listed if p.mask is None else listed + p.mask[start:stop, :visible]], 1)
         more = 16 - len(keys) % 16
         yield slice(start, stop), pad(keys, (0, 0, 0, more)), pad(bias, (0, more), value=-torch.inf)
