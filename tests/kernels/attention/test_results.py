@@ -124,6 +124,18 @@ def test_rows_that_are_not_seen_may_hold_anything(way, kind, window):
     assert torch.equal(out[:-1], way.check(q, kv, sinks, **options)[:-1]) and out[-1].isnan().all()
 
 
+@each_kernel
+@pytest.mark.parametrize(("heads", "dim"), [(64, 512), (5, 200)])
+@pytest.mark.parametrize("window", [100, 128, 192])
+def test_wide_rows_that_come_in_whole_tiles_are_counted_and_end_where_they_should(way, heads, dim, window):
+    for visible in 0, 1, 33, 97, 129, 230:
+        q, kv, rows = way.randn(1, heads, dim) * 0, marks(way, 300, 0, dim), marks(way, 240, 7, dim)
+        options = {"window": window, "compressed": rows, "ratio": 400, "position": 400 * visible + 299}
+        clean = way.check(q, kv, **options)
+        kv[:-window] = rows[visible:] = torch.nan
+        assert torch.equal(way.attend(q, kv, **options), clean)
+
+
 @each_way
 @pytest.mark.parametrize("slope", [-0.3, 0.02, 0.3, 3])
 def test_scores_that_rise_or_fall_from_tile_to_tile(way, slope):

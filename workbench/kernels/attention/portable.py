@@ -1,19 +1,25 @@
 """Prefill attention in portable Triton. A program takes some heads of one query as the rows of its tiles.
 
 Where a whole q fits, a tile of keys is read once for both products. Elsewhere the scores go over D in steps.
+
+What lost on an H100: persistent programs; pipelined loops; loading a tile during the softmax of the one before;
+skipping the rescale where no maximum moved; q or the result by descriptor.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from workbench.kernels import backends, launch
-from workbench.kernels.attention.problem import Problem, strides
+from workbench.kernels.attention.problem import LONGEST, Problem, strides
 from workbench.kernels.launch import INTERPRETED, LOG2E, Int, Ptr, Val, kernel
+
+Descriptor: TypeAlias = tl.tensor  # for the reader
 
 
 class Tile(NamedTuple):
@@ -23,10 +29,9 @@ class Tile(NamedTuple):
     keys: int
     depth: int  # the columns of one step of the scores
     width: int  # D, padded
-    last_keys: int = 0  # a smaller tile for the last compressed rows
-    ahead: int = (
-        0  # on NVIDIA, a program has L2 fetch the inputs of one this much later. Persistent programs were slower
-    )
+    graded: int = 0  # 1 if a run of compressed rows also takes tiles of half as many keys, and by descriptor of twice
+    ahead: int = 0  # a program has L2 fetch the inputs of one this much later
+    described: bool = False  # whether the card copies a whole tile by descriptor, past the registers
 
 
 def tile_for(dtype: torch.dtype, heads: int, dim: int, shared_kib: int, wave: int, multiprocessors: int) -> Tile:
@@ -41,8 +46,9 @@ def tile_for(dtype: torch.dtype, heads: int, dim: int, shared_kib: int, wave: in
     if shared_kib < 220:
         return Tile(8, min(rows, 32), 32, 32, width, width)
     if rows < 64 or width < 512:
-        return Tile(8 if width * min(rows, 64) > 8192 else 4, min(rows, 64), 64, 64, width, width)
-    return Tile(8, 64, 128, 64, width, width, 32, multiprocessors)
+        rows = min(rows, 64)
+        return Tile(8 if width * rows > 8192 else 4, rows, 64, 64, width, width, described=width >= 256)
+    return Tile(8, 64, 128, 64, width, width, 1, multiprocessors, True)
 
 
 @triton.jit
@@ -64,13 +70,15 @@ def _prefetch(lines: Ptr) -> None:
 
 @triton.jit
 def _add_tile(
-    state: tl.tuple, query: tl.tuple, rows: Ptr, step: Int, seen: Val, bias: Val, biased: Val, DIM: tl.constexpr,
-    DEPTH: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+    state: tl.tuple, query: tl.tuple, keys: Val, rows: Ptr, step: Int, seen: Val, bias: Val, biased: Val,
+    DIM: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tuple[Val, Val, Val]:  # fmt: skip
-    """One step of the online softmax, in log2. Unless `biased`, every key is seen and has no bias."""
+    """One step of the online softmax, in log2. `keys` are the first columns of `rows`.
+
+    Unless `biased`, every key is seen and has no bias.
+    """
     top, total, sums = state
     heads, q_step, first_part, scale = query
-    keys = _part(rows, step, seen, 0, DIM, DEPTH)
     scores = tl.dot(first_part, keys.T, input_precision=PRECISION)
     for column in range(DEPTH, DIM, DEPTH):
         some = _part(heads, q_step, None, column, DIM, DEPTH)
@@ -93,14 +101,16 @@ def _add_tile(
 
 @triton.jit
 def _add_run(
-    state: tl.tuple, query: tl.tuple, run: tl.tuple, start: Val, PITCH: tl.constexpr, KEYS: tl.constexpr,
-    DIM: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+    state: tl.tuple, query: tl.tuple, run: tl.tuple, end: Val, descriptor: Descriptor | None, PITCH: tl.constexpr,
+    KEYS: tl.constexpr, DIM: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tuple[Val, Val, Val]:  # fmt: skip
-    """A tile of evenly spaced rows. With a constant pitch, their addresses take no registers."""
-    first, step, count = run
-    rows = first + tl.cast(start, tl.int64) * PITCH + tl.arange(0, KEYS).to(tl.int64) * PITCH
-    seen = start + tl.arange(0, KEYS) < count
-    return _add_tile(state, query, rows, step, seen, 0.0, start + KEYS > count, DIM, DEPTH, WIDTH, PRECISION)
+    """The rows of a run that come just before `end`. With a constant pitch, their addresses take no registers."""
+    matrix, step, first = run
+    start = end - KEYS
+    rows = matrix + tl.cast(start, tl.int64) * PITCH + tl.arange(0, KEYS).to(tl.int64) * PITCH
+    seen = start + tl.arange(0, KEYS) >= first
+    keys = _part(rows, step, seen, 0, DIM, DEPTH) if descriptor is None else descriptor.load([start, 0])
+    return _add_tile(state, query, keys, rows, step, seen, 0.0, start < first, DIM, DEPTH, WIDTH, PRECISION)
 
 
 @kernel(
@@ -114,7 +124,8 @@ def _attend(
     mask_step: tl.int64, out: Ptr, heads: Int, history: Int, window: Int, ratio: Int, position: Int,
     compressed_rows: Int, listed: Int, scale: Val, PRECISION: tl.constexpr, DIM: tl.constexpr,
     LONG_WINDOW: tl.constexpr, HEADS: tl.constexpr, FIRST_KEYS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr,
-    WIDTH: tl.constexpr, LAST_KEYS: tl.constexpr, AHEAD: tl.constexpr,
+    WIDTH: tl.constexpr, GRADED: tl.constexpr, AHEAD: tl.constexpr, first_raw: Descriptor | None,
+    more_raw: Descriptor | None, double: Descriptor | None, single: Descriptor | None, half: Descriptor | None,
 ) -> None:  # fmt: skip
     head_blocks = tl.cdiv(heads, HEADS)
     token, head = tl.program_id(0) // head_blocks, tl.program_id(0) % head_blocks * HEADS + tl.arange(0, HEADS)
@@ -136,14 +147,15 @@ def _attend(
     state = top, tl.zeros([HEADS, 2, 8], tl.float32), tl.zeros([HEADS, WIDTH], tl.float32)
 
     # Raw keys count back from the query's own, so that its first tile has a score.
-    raw = tl.minimum(history + token + 1, window)
-    run = kv + (history + wide) * KV_PITCH, kv_step, raw
-    state = _add_run(state, query, run, 0, -KV_PITCH, FIRST_KEYS, DIM, DEPTH, WIDTH, PRECISION)
-    if raw < 1:  # never: it hides that these sums feed a product, as in `_add_tile`
+    own_end = history + token + 1
+    first, always = tl.maximum(own_end - window, 0), window > 0  # which Triton cannot know: see `_add_tile`
+    run = kv, kv_step, first
+    state = _add_run(state, query, run, own_end, first_raw, KV_PITCH, FIRST_KEYS, DIM, DEPTH, WIDTH, PRECISION)
+    if not always:  # these sums feed a product too
         state = state[0], state[1], -state[2]
     if LONG_WINDOW:
-        for start in range(FIRST_KEYS, raw, KEYS):
-            state = _add_run(state, query, run, start, -KV_PITCH, KEYS, DIM, DEPTH, WIDTH, PRECISION)
+        for end in tl.range(own_end - FIRST_KEYS, first, -KEYS, disable_licm=True):
+            state = _add_run(state, query, run, end, more_raw, KV_PITCH, KEYS, DIM, DEPTH, WIDTH, PRECISION)
 
     visible = tl.minimum((position + token + 1) // ratio, compressed_rows)
     if indices is not None or mask is not None:
@@ -156,15 +168,20 @@ def _attend(
                 bias = tl.load(mask + wide * mask_pitch + row * mask_step, seen, 0).to(tl.float32) * LOG2E
                 seen &= bias != -float("inf")
             rows = compressed + row.to(tl.int64) * COMPRESSED_PITCH
-            always = raw > 0
-            state = _add_tile(state, query, rows, compressed_step, seen, bias, always, DIM, DEPTH, WIDTH, PRECISION)
+            keys = _part(rows, compressed_step, seen, 0, DIM, DEPTH)
+            state = _add_tile(
+                state, query, keys, rows, compressed_step, seen, bias, always, DIM, DEPTH, WIDTH, PRECISION
+            )
     elif compressed is not None:
-        rest = compressed, compressed_step, visible
-        for start in range(0, visible - LAST_KEYS, KEYS):
-            state = _add_run(state, query, rest, start, COMPRESSED_PITCH, KEYS, DIM, DEPTH, WIDTH, PRECISION)
-        if LAST_KEYS:
-            for start in range(tl.cdiv(visible - LAST_KEYS, KEYS) * KEYS, visible, LAST_KEYS):
-                state = _add_run(state, query, rest, start, COMPRESSED_PITCH, LAST_KEYS, DIM, DEPTH, WIDTH, PRECISION)
+        rest = compressed, compressed_step, 0
+        for nth in tl.static_range(1 if double is None else 0, 2 + GRADED):  # tiles of 2 KEYS >> nth
+            smaller = (2 * KEYS >> nth) - (KEYS >> GRADED)  # the rows that the smaller ones hold together
+            for end in tl.range(visible, smaller, -(2 * KEYS >> nth), disable_licm=True):
+                state = _add_run(
+                    state, query, rest, end, (double, single, half)[nth], COMPRESSED_PITCH, 2 * KEYS >> nth, DIM, DEPTH,
+                    WIDTH, PRECISION,
+                )  # fmt: skip
+            visible -= tl.cdiv(tl.maximum(visible - smaller, 0), 2 * KEYS >> nth) * (2 * KEYS >> nth)
 
     top, parts, sums = state
     total = tl.sum(tl.sum(parts, 2), 1)
@@ -185,19 +202,34 @@ def _precision(dtype: torch.dtype) -> str:
 
 @functools.cache
 def _tile_on(device: torch.device, dtype: torch.dtype, heads: int, dim: int) -> Tile:
-    if INTERPRETED:  # few and large steps, and two of them over D = 512
+    if INTERPRETED:  # few and large steps, and with few heads two of them over D = 512
         tile = tile_for(torch.float16, heads, dim, 227, 32, 0)
-        return tile._replace(depth=min(tile.width, 256))
+        return tile if tile.graded else tile._replace(depth=min(tile.width, 256), described=tile.width <= 256)
     wave = triton.runtime.driver.active.get_current_target().warp_size
     return tile_for(dtype, heads, dim, launch.shared_kib(device), wave, backends.multiprocessors(device.index))
+
+
+def _descriptors(matrix: Tensor | None, tile: Tile, *heights: int) -> list[TensorDescriptor | None]:
+    """One for each height but 0, where the card and the layout allow it. They give zeros outside the matrix."""
+    if matrix is not None and tile.described:
+        pitch, step = matrix.stride()
+        if step == 1 and pitch >= matrix.shape[1] and (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0:
+            return [TensorDescriptor.from_tensor(matrix, [rows, tile.width]) if rows else None for rows in heights]
+    return [None] * len(heights)
 
 
 def attend(p: Problem, out: Tensor) -> None:
     tokens, heads, dim = out.shape
     tile = _tile_on(out.device, out.dtype, heads, dim)
+    beyond = p.window - tile.first_keys
+    # A descriptor would read the rows of a tile that lie before the window, and a weight of 0 does not undo a NaN.
+    whole_tiles = p.window == LONGEST or (beyond >= 0 and beyond % tile.keys == 0)
+    raw = _descriptors(p.kv if whole_tiles else None, tile, tile.first_keys, tile.keys * (beyond > 0))
+    run = p.compressed if p.indices is None and p.mask is None else None
+    compressed = _descriptors(run, tile, 2 * tile.keys * tile.graded, tile.keys, tile.keys // 2 * tile.graded)
     _attend[(tokens * -(-heads // tile.heads),)](
         p.q, *p.q.stride(), p.kv, *p.kv.stride(), p.sinks, *strides(p.sinks, 1), p.compressed, *strides(p.compressed),
         p.indices, *strides(p.indices), p.mask, *strides(p.mask), out, heads, p.history, p.window, p.ratio, p.position,
-        p.compressed_rows, p.listed, p.scale * LOG2E.value, _precision(out.dtype), dim, p.window > tile.first_keys,
-        *tile[1:], num_warps=tile.warps, num_stages=1,
+        p.compressed_rows, p.listed, p.scale * LOG2E.value, _precision(out.dtype), dim, beyond > 0, *tile[1:-1],
+        *raw, *compressed, num_warps=tile.warps, num_stages=1,
     )  # fmt: skip
