@@ -7,7 +7,8 @@
 // What lost on an H100: forcing the warpgroups to take turns; three warpgroups; two on alternate groups of a small
 // tile; multiplying the next group while adding this one, or the next tile while storing this one; rescaling the sums
 // during WGMMA in place of the products after it; storing by TMA; an exact fold, with a branch for each few columns
-// that it leaves; with few rows, loading several groups at once, or prefetching b all along.
+// that it leaves. With few rows: loading several groups at once; prefetching b all along, the scales or the result's
+// lines; a different first group for each block; a dry run that warms the instruction cache; less shared memory.
 #include "fp8_loads.cuh"
 #include "fp8_output.cuh"
 
@@ -100,7 +101,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS + 128, 1) void fp8_gemm(
   const bool clustered = work.split || p.paired;
 
   if (warp < WARPS) {
-    if (SMALL) prefetch(work);
+    if (SMALL) prefetch_start(work);
     if (clustered) cluster_arrive();
     named_wait(1, 32 * WARPS + 128);
     if (clustered) cluster_wait();

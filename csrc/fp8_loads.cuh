@@ -2,21 +2,19 @@
 #pragma once
 #include "fp8_scales.cuh"
 
-__device__ inline void prefetch_line(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-
 // Gets memory busy in the microsecond before TMA is: with a's first rows, and the block's first two groups of b.
 // More only delays the first stage. It may run before earlier kernels end, since L2 is coherent.
-__device__ inline void prefetch(const Work& work) {
+__device__ inline void prefetch_start(const Work& work) {
   constexpr int TALL = SWAPPED ? HEIGHT : WIDTH;
   const Arguments& p = work.p;
   const int m = SWAPPED ? p.columns : p.rows, n = SWAPPED ? p.rows : p.columns;
   const int first = SWAPPED ? work.corner().x : work.corner().y;
   const int early = min(work.first_group + threadIdx.x % 2, p.groups - 1), pair = threadIdx.x / 2;
   UNROLLED for (int row = 0; row < TALL; row += 16 * WARPS)
-    if (row + pair < min(TALL, n - first)) prefetch_line(p.b + (first + row + pair) * p.b_pitch + early * GROUP);
+    if (row + pair < min(TALL, n - first)) prefetch(p.b + (first + row + pair) * p.b_pitch + early * GROUP);
 #pragma unroll 1
   for (int group = blockIdx.x; threadIdx.x < m && group < p.groups; group += gridDim.x)
-    prefetch_line(p.a + threadIdx.x * p.a_pitch + group * GROUP);
+    prefetch(p.a + threadIdx.x * p.a_pitch + group * GROUP);
 }
 
 // Calls `fill(stage, full, group)` for each of a tile's groups, as soon as a stage is free.

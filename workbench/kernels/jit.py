@@ -11,9 +11,8 @@ import torch
 from cuda.bindings import driver, nvrtc
 from triton.runtime.cache import get_cache_manager
 
-from workbench.kernels.sources import CSRC
+from workbench.kernels.sources import CSRC, Defines
 
-Defines = tuple[tuple[str, int], ...]
 NO_TENSOR_MAP = driver.CUtensorMap()
 HOPPER = "sm_90a"
 

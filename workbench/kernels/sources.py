@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+Defines = tuple[tuple[str, int], ...]  # the macros that a source is compiled with
 KERNELS = Path(__file__).parent
 # A wheel carries csrc/ inside the package; a checkout has it beside the package.
 CSRC = next(folder for folder in (KERNELS.parent / "csrc", KERNELS.parents[1] / "csrc") if folder.is_dir())

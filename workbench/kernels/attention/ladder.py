@@ -9,11 +9,10 @@ from torch.cuda import _utils as runtime  # its loader and launcher serve both C
 
 from workbench.kernels import backends
 from workbench.kernels.attention.problem import Problem
-from workbench.kernels.sources import CSRC
+from workbench.kernels.sources import CSRC, Defines
 
 NAME, THREADS = "attention_ladder", 256
 MOST_SCORES = 11_776  # of rungs 1 to 3, which keep them in the 48 KB of shared memory that every card gives
-Defines = tuple[tuple[str, int], ...]
 
 
 class Rung(NamedTuple):

@@ -84,7 +84,7 @@ def _plans(tiles: Sequence[Tile], m: int, n: int, k: int, resident: Sequence[int
 
 
 def microseconds(plan: Plan, m: int, n: int, k: int, blockwise: bool, resident: Sequence[int]) -> float:
-    """Good for ranking only. Fitted to timings of 240 cases on an H100, with M from 16 to 4,096."""
+    """Good for ranking only. Fitted to timings of 300 cases on an H100, with M from 16 to 4,096."""
     tile, (down, across) = plan.tile, plan.grid(m, n)
     height, width, (rows, columns) = tile.height, tile.width, (n, m) if tile.swapped else (m, n)
     subtiles, by_blocks = height // 64, blockwise and not tile.swapped
@@ -99,7 +99,8 @@ def microseconds(plan: Plan, m: int, n: int, k: int, blockwise: bool, resident: 
 
     waves = -(-down * across // resident[plan.cluster])
     compute = 1.67 + waves * (-(-groups_in(k) // plan.split) * group + store)
-    memory = ((m + n) * k + 2 * m * n) / 3e6 + 0.7 * (group + store)
+    reads_of_b = 1.14 if (across if tile.swapped else down) > 1 else 1  # L2 saves most of a second one, not all
+    memory = ((m + reads_of_b * n) * k + 2 * m * n) / 3e6 + 0.7 * (group + store)
     split = 0.33 + 0.0044 * (plan.split - 1) * width if plan.split > 1 else 0
     fold = 1.03 + columns * k / 1.16e6 if tile.folded else 0
     return float((compute**6 + memory**6) ** (1 / 6)) + split + fold
