@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from workbench.kernels.expect import autocast
+from workbench.kernels.logp import spans
 from workbench.kernels.logp.autograd import score
 from workbench.kernels.logp.checks import checked
 
@@ -20,6 +21,8 @@ def linear_logp(
     ignore_index: int = -100,
     entropy: bool = False,
     support: Tensor | None = None,
+    group: Any = None,
+    vocab_start: int | None = None,
     workspace: int | None = None,
     check: bool = True,
     backend: str | None = None,
@@ -37,12 +40,18 @@ def linear_logp(
         entropy: return `(logp, entropy)`. Both are differentiable.
         support: `[..., K]` token ids, padded with -1, such as a sampler kept. The softmax is over these alone, and
             only their rows of `weight` are read. A target outside them gives -inf and no gradient.
+        group: a `torch.distributed` group over which `weight` and `bias` are split by rows. Its ranks pass the same
+            `hidden` and `target`, in global ids, and get the same results. A DTensor `weight` brings its own group.
+        vocab_start: this rank's first token. By default the ranks' rows follow one another.
         workspace: scratch bytes, 384 MiB by default. With 2 bytes a bf16 logit, nothing is recomputed.
         check: raise `ValueError` for a bad id or temperature. Otherwise, and in graphs, that row is NaN.
         backend: "hopper", "triton" or "torch". By default the fastest that can run.
     """
+    if spans.is_dtensor(weight):
+        weight, bias, group = spans.local_head(weight, bias, group, vocab_start)
+        hidden, target = (x.full_tensor() if spans.is_dtensor(x) else x for x in (hidden, target))  # type: ignore[attr-defined]
     head, settings = (autocast(weight), autocast(bias)), (temperature, softcap, ignore_index, entropy, support)
-    return score(checked(autocast(hidden), head, target, *settings, workspace, backend), check)
+    return score(checked(autocast(hidden), head, target, *settings, workspace, backend, group, vocab_start), check)
 
 
 def logp(

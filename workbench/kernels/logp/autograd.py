@@ -11,7 +11,7 @@ from workbench.kernels.logp import dispatch
 from workbench.kernels.logp.checks import HostCopy
 from workbench.kernels.logp.problem import Problem, Upstream
 
-TENSORS = 6  # a Problem's first fields
+TENSORS = 7  # a Problem's first fields
 
 
 def _capturing(p: Problem) -> bool:
@@ -53,8 +53,9 @@ class _Eager(torch.autograd.Function):
 
 
 _PROBLEM = (
-    "Tensor x, Tensor? weight, Tensor? bias, Tensor target, Tensor? temperatures, Tensor? support, float temperature, "
-    "float? softcap, int ignore_index, bool entropy, SymInt workspace, bool differentiable, str? backend"
+    "Tensor x, Tensor? weight, Tensor? bias, Tensor target, Tensor? temperatures, Tensor? support, Tensor? spans, "
+    "float temperature, float? softcap, int ignore_index, bool entropy, SymInt workspace, bool differentiable, "
+    "str? backend, str? group"
 )
 
 
@@ -106,7 +107,9 @@ def score(p: Problem, check: bool) -> Tensor | tuple[Tensor, Tensor]:
     else:
         counted = p.differentiable and _has_products(p)
         copy = HostCopy(p) if (check or counted) and not _capturing(p) else None
+        if check and copy is not None and p.group is not None:
+            copy.check()  # first, since ranks that disagree on the rows would hang in their next exchange
         logp, entropy = _Eager.apply(p.x, p.weight, p.bias, p, copy) if p.differentiable else dispatch.forward(p)[:2]
-        if check and copy is not None:
+        if check and copy is not None and p.group is None:
             copy.check()
     return (logp, entropy) if p.entropy else logp

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from workbench.kernels import backends, expect
+from workbench.kernels.logp import spans
 from workbench.kernels.logp import workspace as budget
 from workbench.kernels.logp.problem import Problem
 
@@ -31,7 +33,12 @@ def checked(
     support: Tensor | None,
     workspace: int | None,
     backend: str | None,
+    group: Any = None,
+    vocab_start: int | None = None,
 ) -> Problem:
+    if group is None and vocab_start is not None:
+        raise ValueError("vocab_start applies to a head that is split over ranks: pass group too")
+    own_rows, head = head, head if head is None or group is None else spans.never_empty(*head)
     name = expect.logits_or_head(x, head)
     weight, bias = head or (None, None)
     expect.tensor("target", target, expect.INTEGERS, x)
@@ -52,6 +59,9 @@ def checked(
         raise ValueError(f"workspace must be 0 bytes or more, got {workspace}")
     if not isinstance(entropy, (bool, np.bool_)):
         raise TypeError(f"entropy must be True or False, got {entropy!r}")
+    table = None
+    if group is not None and own_rows is not None:
+        table = spans.exchange(group, vocab_start, own_rows[0].shape[0], target)
     return Problem(
         x,
         weight,
@@ -59,6 +69,7 @@ def checked(
         target.contiguous(),
         temperatures,
         None if support is None else _ascending(support, target),
+        table,
         expect.number("temperature", temperature, zero=True),
         None if softcap is None else expect.number("softcap", softcap, zero=False),
         expect.whole("ignore_index", ignore_index),
@@ -66,6 +77,7 @@ def checked(
         workspace,
         grad and any(t is not None and t.requires_grad for t in (x, weight, bias)),
         backends.named(backend, x),
+        None if group is None else group.group_name,
     )
 
 
@@ -78,6 +90,7 @@ class HostCopy:
         self.temperatures = None if p.temperatures is None else p.temperatures.to("cpu", non_blocking=on_gpu)
         ends = None if p.support is None else p.support[..., :: max(p.support.shape[-1] - 1, 1)]
         self.ends = None if ends is None else ends.to("cpu", non_blocking=on_gpu)  # a row's lowest and highest id
+        self.spans = None if p.spans is None else p.spans.to("cpu", non_blocking=on_gpu)
         self.copied = torch.Event(p.target.device) if on_gpu else None
         if self.copied is not None:
             self.copied.record(torch.accelerator.current_stream(p.target.device.index))
@@ -89,6 +102,8 @@ class HostCopy:
         unsigned = target.view(f"u{target.itemsize}")  # a negative target is then a large one
         if self.copied is not None:
             self.copied.synchronize()  # late, since the device may idle from here until the call returns
+        if self.spans is not None:
+            self.vocab = int(spans.vocab(self.spans))
         wanted = target != self.ignore_index
         bad_temperature = None if temperatures is None else wanted & ~((temperatures >= 0) & (temperatures < math.inf))
         return wanted, wanted & (unsigned >= self.vocab), bad_temperature
@@ -99,6 +114,8 @@ class HostCopy:
 
     def check(self) -> None:
         wanted, bad_target, bad_temperature = self._rows
+        if self.spans is not None:
+            spans.check(self.spans)
         if np.count_nonzero(bad_target):
             expected = f"in [0, {self.vocab}) or ignore_index ({self.ignore_index})"
             raise ValueError(f"target must be {expected}, got {_first(self.target, bad_target)}")

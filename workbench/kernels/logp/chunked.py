@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from workbench.kernels.logp.chunks import Chunk, Rows, chunks, live_rows
-from workbench.kernels.logp.problem import Gradients, Problem, Scores, Upstream
-
-LOWEST = torch.finfo(torch.float32).min
+from workbench.kernels.logp.problem import LOWEST, SHIFT, Gradients, Problem, Scores, Upstream
 
 
 def forward(p: Problem, scores: Scores) -> None:
@@ -32,7 +30,7 @@ def forward(p: Problem, scores: Scores) -> None:
         others.masked_fill_((others == 0) & picked.isneginf(), 1)  # an empty support gives -inf too
     log_sum = torch.where(picked == top, others.log1p(), (others + mass[:, :1]).log())
     entropy = log_sum - (shift.exp() * moment + mass * shift.clamp(min=LOWEST)).sum(1, keepdim=True) / log_sum.exp()
-    scores.stats[rows.place, :5] = torch.cat([top, log_sum, others / log_sum.exp(), entropy, picked], 1)
+    scores.stats[rows.place, :SHIFT] = torch.cat([top, log_sum, picked, others / log_sum.exp(), entropy], 1)
     for out, values in (scores.logp, shift[:, :1] - log_sum), (scores.entropy, entropy):
         if out is not None:
             out.fill_(torch.nan).masked_fill_(p.target == p.ignore_index, 0).view(-1)[rows.place] = values[:, 0]
@@ -90,7 +88,7 @@ def backward(
     p: Problem, stats: Tensor, kept: Tensor | None, upstream: Upstream, gradients: Gradients, live: int | None
 ) -> None:
     rows = live_rows(p)
-    top, log_sum, miss, entropy, picked = stats[rows.place, :5].split(1, 1)
+    top, log_sum, picked, miss, entropy = stats[rows.place, :SHIFT].split(1, 1)
     of_logp = upstream.logp.view(-1, 1)[rows.place] / rows.temperature
     if rows.support is not None:
         of_logp.masked_fill_(picked.isneginf(), 0)

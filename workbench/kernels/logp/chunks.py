@@ -30,16 +30,23 @@ class Chunk(NamedTuple):
     targets: tuple[Tensor, Tensor]  # where they are in z
 
 
-def live_rows(p: Problem) -> Rows:
+def row_settings(p: Problem, vocab: int | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row: whether it is scored, its target, and what divides its logits."""
     target = p.target.flatten().long()
     given = torch.full_like(target, p.temperature, dtype=torch.float32) if p.temperatures is None else p.temperatures
     temperature = given.flatten().masked_fill(given.flatten() == 0, 1)
-    valid = (target >= 0) & (target < p.vocab) & (temperature > 0) & temperature.isfinite()
+    live = (target != p.ignore_index) & (target >= 0) & (target < vocab) & (temperature > 0) & temperature.isfinite()
+    if p.support is not None:
+        live &= ((p.support[..., 0] >= -1) & (p.support[..., -1] < vocab)).flatten()
+    return live, target, temperature
+
+
+def live_rows(p: Problem) -> Rows:
+    live, target, temperature = row_settings(p, p.vocab)
     support = None if p.support is None else p.support.view(p.rows, -1).long()
     if support is not None:
-        valid &= (support[:, 0] >= -1) & (support[:, -1] < p.vocab)
         support = torch.cat([support[:, :1], support[:, 1:].masked_fill(support.diff() == 0, -1)], 1)
-    place = (valid & (target != p.ignore_index)).nonzero()[:, 0]
+    place = live.nonzero()[:, 0]
     hidden = None if p.weight is None else p.x.reshape(p.rows, -1)[place].float()
     return Rows(place, target[place], temperature[place, None], hidden, None if support is None else support[place])
 

@@ -1,5 +1,6 @@
 """Allocates a pass's results, and has a back end fill them."""
 
+import functools
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.kernels import backends
+from workbench.kernels.logp import ranks
 from workbench.kernels.logp.problem import STATS, Gradients, Problem, Scores, Upstream
 from workbench.kernels.logp.workspace import kept_elements
 
@@ -26,6 +28,13 @@ def tile_backend(backend: str) -> ModuleType:
 
 
 def _run(half: str, p: Problem, *arguments: object) -> None:
+    if p.group is not None and p.rows:
+        getattr(ranks, half)(functools.partial(_run_here, half), p, *arguments)
+    else:
+        _run_here(half, p, *arguments)
+
+
+def _run_here(half: str, p: Problem, *arguments: object) -> None:
     backend = backends.choose(p.backend, p.x.device, None if p.weight is None else unfit_for_tma(p.weight))
     if p.rows == 0:
         return

@@ -70,8 +70,8 @@ class _Pass:
         # A graph cannot shrink its products to the scored rows, so there the others take part as zeros.
         self.rows, self.counted = live or p.rows, live is not None
         depth = p.x.shape[-1]
-        if gradients.x is not None and depth % workspace.LINE == 0:  # it is written last, and is free until then
-            self.hidden = gradients.x.view(-1, depth)[: self.rows]
+        if gradients.x is not None and gradients.x.dtype == p.x.dtype and depth % workspace.LINE == 0:
+            self.hidden = gradients.x.view(-1, depth)[: self.rows]  # it is written last, and is free until then
         else:
             self.hidden = padded(p.x, self.rows, depth)
         self.hidden_sums = None if gradients.x is None else stats.new_empty((self.rows, depth))
@@ -132,7 +132,9 @@ class _Pass:
 
     def run(self) -> None:
         of_hidden, of_weight, of_bias = self.gradients
-        done = 0 if self.entropy else self.kept.shape[1]
+        # With a split head, a higher logit on another rank can take a row's factor out of range.
+        by_blocks = self.entropy or self.p.group is not None
+        done = 0 if by_blocks else self.kept.shape[1]
         if done:
             self.multiply(self.kept[: self.rows], 0, 0, None if of_weight is None else of_weight[:done], factored=True)
         factored = done == self.p.vocab
@@ -147,9 +149,9 @@ class _Pass:
         if of_hidden is not None and self.hidden_sums is not None:
             gradient_rows.finish_hidden(self.weight, self.packing, self.c, self.hidden_sums, factored, of_hidden)
         # Empty launches, so that a row count that takes another path finds its kernels compiled.
-        if factored or self.entropy:
+        if factored or by_blocks:
             self.recompute(self.kept[:0], 0, 0)
-        if self.entropy:
+        if by_blocks:
             self.restore(self.kept[:0], 0, 0)
 
 

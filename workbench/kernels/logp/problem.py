@@ -2,9 +2,14 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+LOWEST = torch.finfo(torch.float32).min
 STATS = 8  # floats a row that the forward pass leaves for the backward pass
+# The highest logit; the log of the sum of exponentials below it; the target's logit; 1 - p; the entropy; the origin of
+# the kept exponentials less TOP, in bits; and with a split head, the target's logit on whichever rank has it.
+TOP, LOG_SUM, PICKED, MISS, ENTROPY, SHIFT, WHOLE_PICKED = range(7)
 
 
 class Problem(NamedTuple):
@@ -14,6 +19,7 @@ class Problem(NamedTuple):
     target: Tensor  # [...], contiguous
     temperatures: Tensor | None  # [...], contiguous fp32; replaces `temperature`
     support: Tensor | None  # [..., K], contiguous, each row in ascending order
+    spans: Tensor | None  # where the head is split: see spans.py. `weight` and `bias` are then this rank's rows
     temperature: float
     softcap: float | None
     ignore_index: int
@@ -21,6 +27,7 @@ class Problem(NamedTuple):
     workspace: int  # bytes
     differentiable: bool  # whether a backward pass can follow
     backend: str | None  # None picks among the GPU back ends
+    group: str | None  # the name of the ranks' group, which a custom op can take
 
     @property
     def vocab(self) -> int:
@@ -36,7 +43,7 @@ class Scores(NamedTuple):
 
     logp: Tensor  # [...]
     entropy: Tensor | None  # [...]
-    stats: Tensor  # [rows, STATS], in the back end's own terms
+    stats: Tensor  # [rows, STATS]
     kept: Tensor | None  # flat; see workspace.py
 
 

@@ -14,9 +14,8 @@ from workbench.kernels.logp import problem
 LN2 = tl.constexpr(0.6931471805599453)
 LARGEST = tl.constexpr(3.4028234663852886e38)
 STATS = tl.constexpr(problem.STATS)
-TOP, LOG_SUM, PICKED, MISS, ENTROPY, SHIFT = map(
-    tl.constexpr, range(6)
-)  # MISS is 1 - p; SHIFT is origin - top, in bits
+TOP, LOG_SUM, PICKED = map(tl.constexpr, (problem.TOP, problem.LOG_SUM, problem.PICKED))
+MISS, ENTROPY, SHIFT = map(tl.constexpr, (problem.MISS, problem.ENTROPY, problem.SHIFT))
 
 
 @triton.jit

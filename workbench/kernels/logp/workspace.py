@@ -39,7 +39,8 @@ def kept_elements(p: Problem) -> int | None:
     budget, block = p.workspace // p.x.dtype.itemsize, DEFAULT // p.x.dtype.itemsize
     logits = p.rows * p.vocab
     # The entropy's gradient is no row factor times the exponentials, so it needs a block even when all are kept.
-    need = logits + torch.sym_min(logits, block) if p.entropy else logits
+    # So does a split head.
+    need = logits + torch.sym_min(logits, block) if p.entropy or p.group is not None else logits
     fits = torch.sym_min(1, budget // torch.sym_max(need, 1))
     size = fits * p.rows * round_up(p.vocab, LINE) + (1 - fits) * torch.sym_max(budget - block, 0)
     return cast(int, size + LINE)  # never 0 or 1, which torch.compile treats as shapes of their own

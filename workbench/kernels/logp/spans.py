@@ -1,0 +1,81 @@
+"""Which rank holds which rows of a split head: the table that the ranks exchange before a call."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from workbench.kernels import expect
+
+START, SIZE, ROWS, CHECKSUM = range(4)  # the table's columns; the last two describe the targets
+
+
+def is_dtensor(value: object) -> bool:
+    """Without importing it, which takes longer than importing this package."""
+    return hasattr(value, "device_mesh")
+
+
+def local_head(weight: Any, bias: Any, group: Any, vocab_start: int | None) -> tuple[Tensor, Tensor | None, Any]:
+    """This rank's rows of a DTensor head, and the group that they are split over, if any."""
+    if group is not None or vocab_start is not None:
+        raise ValueError("weight is a DTensor, which tells its own group and vocab_start: leave both unset")
+    if bias is not None and not is_dtensor(bias):
+        raise TypeError(f"bias must be a DTensor like weight, got {type(bias).__name__}")
+    mesh, placements = weight.device_mesh, weight.placements
+    split = [dim for dim, placement in enumerate(placements) if not placement.is_replicate()]
+    if len(split) > 1 or any(placements[dim] != dist.tensor.Shard(0) for dim in split):  # type: ignore[attr-defined]
+        raise ValueError(f"weight must be Shard(0) on one mesh dimension and replicated on the rest, got {placements}")
+    local_bias = None if bias is None else bias.redistribute(mesh, placements).to_local()
+    return weight.to_local(), local_bias, mesh.get_group(split[0]) if split else None
+
+
+def never_empty(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """A rank with no rows must still take part. It gets one of zeros, on which no token is scored."""
+    if isinstance(weight, Tensor) and weight.ndim == 2 and weight.shape[0] == 0:
+        return pad(weight, (0, 0, 0, 1)), None if bias is None else pad(bias, (0, 1))
+    return weight, bias
+
+
+def exchange(group: Any, vocab_start: int | None, size: int, target: Tensor) -> Tensor:
+    """Returns `[ranks, 4]`. It stays on the device, so that the host need not wait for it."""
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a torch.distributed group that this rank is in, got {group!r}")
+    start = -1 if vocab_start is None else expect.whole("vocab_start", vocab_start)
+    if vocab_start is not None and start < 0:
+        raise ValueError(f"vocab_start must be 0 or more, got {start}")
+    checksum = (target.flatten() * torch.arange(1, target.numel() + 1, device=target.device)).sum()
+    table = checksum.new_zeros(group.size(), 4)
+    table[group.rank()] = torch.stack([*(checksum.new_full((), n) for n in (start, size, target.numel())), checksum])
+    dist.all_reduce(table, group=group)
+    in_rank_order = table[:, SIZE].cumsum(0) - table[:, SIZE]
+    table[:, START] = in_rank_order.where(table[:, START] < 0, table[:, START])
+    return table
+
+
+def _same_targets(table: Tensor) -> Tensor:
+    return (table[:, ROWS:] == table[0, ROWS:]).all()
+
+
+def _tiled(table: Tensor) -> Tensor:
+    """Whether each token is on exactly one rank."""
+    starts, order = table[:, START].sort()
+    sizes = table[:, SIZE][order]
+    return ((starts == sizes.cumsum(0) - sizes) | (sizes == 0)).all()
+
+
+def vocab(table: Tensor) -> Tensor:
+    """The whole vocabulary's size, or 0 if the ranks disagree: no target is then valid."""
+    return table[:, SIZE].sum() * (_same_targets(table) & _tiled(table))
+
+
+def check(table: Tensor) -> None:
+    if not _same_targets(table):
+        raise ValueError(
+            f"target must be the same on every rank of the group, and differs (rows: {table[:, ROWS].tolist()}). "
+            "Ranks with their own batches, as under FSDP, each need the whole head and no group"
+        )
+    if not _tiled(table):
+        found = ", ".join(f"[{start}, {start + size})" for start, size in table[:, :ROWS].tolist())
+        raise ValueError(f"vocab_start must give each token from 0 on to exactly one rank, got {found}")
