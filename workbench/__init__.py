@@ -9,6 +9,7 @@ from workbench.kernels.logp import linear_logp, logp
 from workbench.kernels.sampling import Sample, linear_sample, sample
 
 if TYPE_CHECKING:
+    from workbench.kernels.causal_lm import token_logp
     from workbench.studies.race import race
 
 __all__ = [
@@ -21,11 +22,14 @@ __all__ = [
     "quantize_fp8",
     "race",
     "sample",
+    "token_logp",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """These load on first use, so that a trainer imports neither pandas nor matplotlib."""
+    """These load on first use, so that a trainer imports neither pandas nor matplotlib, nor torch's compiler."""
+    if name == "token_logp":
+        return importlib.import_module("workbench.kernels.causal_lm").token_logp
     if name == "race":
         return importlib.import_module("workbench.studies.race").race
     if name == "testing":
