@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from workbench.kernels import sources
-from workbench.studies import fp8_gemm, linear_logp, prefill_attention, sampling
+from workbench.studies import fp8_gemm, linear_logp, prefill_attention, qwen3, sampling
 
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {"kernels": {"kernels"}, "measure": {"measure"}, "report": {"report"}}
@@ -30,5 +30,7 @@ def test_imports_go_one_way(layer):
 
 def test_a_runs_hash_covers_every_file_that_can_change_a_kernel():
     everything = {*sources.KERNELS.rglob("*.py"), *sources.CSRC.iterdir()}
-    patterns = [each for study in (fp8_gemm, linear_logp, prefill_attention, sampling) for each in study.KERNEL_FILES]
+    patterns = [
+        each for study in (fp8_gemm, linear_logp, prefill_attention, qwen3, sampling) for each in study.KERNEL_FILES
+    ]
     assert {file.name for file in everything - set(sources.files(patterns))} == {"__init__.py", "sources.py"}

@@ -11,7 +11,7 @@ from workbench.kernels import sources
 from workbench.report import compare as comparison
 from workbench.report import dashboard as board
 from workbench.report import export as exporting
-from workbench.report.record import read
+from workbench.report.record import RunError, read
 
 PATH = click.Path(path_type=Path)
 
@@ -47,8 +47,14 @@ def run(notebooks: tuple[str, ...], given: tuple[tuple[str, str], ...], out: Pat
     if out is not None and any(out.resolve() == path.resolve().parent for path in paths):
         raise ValueError(f"--out {out} holds the notebook itself, which its report would replace")
     (out or Path("runs")).mkdir(parents=True, exist_ok=True)  # so that a folder that cannot be made fails now
+    failures = []
     for path, own in zip(paths, parameters, strict=True):
-        click.echo(render.render(path, own, out, html))
+        try:
+            click.echo(render.render(path, own, out, html))
+        except RunError as error:  # a model that cannot be downloaded must not cost the other reports
+            failures.append(str(error))
+    if failures:
+        raise RunError("\n".join(failures))
 
 
 @main.command()

@@ -11,8 +11,9 @@ import nbformat
 import papermill
 import pytest
 
+from tests.studies.checkpoints import saved
 from workbench.report.record import MIME, read
-from workbench.studies import fp8_gemm, linear_logp, parameters, prefill_attention, sampling
+from workbench.studies import fp8_gemm, linear_logp, parameters, prefill_attention, qwen3, sampling
 from workbench.studies.render import SHIPPED
 
 NOTEBOOKS = sorted(SHIPPED.glob("*.ipynb"))
@@ -76,11 +77,15 @@ def run(folder, *arguments, source=SHIPPED / "linear_logp.ipynb"):
 @pytest.mark.parametrize("source", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_is_fit_for_github(source, tmp_path):
     assert not any(cell.get("outputs") for cell in nbformat.read(source, 4).cells)
-    result = run(tmp_path, source=source)
+    result = run(
+        tmp_path, *["-p", "model", "HuggingFaceTB/SmolLM2-135M-Instruct"] * (source.stem == "qwen3"), source=source
+    )
     assert result.returncode == 0, result.stderr
     record, text = read(tmp_path / "out.ipynb"), (tmp_path / "out.ipynb").read_text()
     assert record["complete"] and record["notebook"] == source.stem and record["commit"] is None
-    assert {row["status"] for row in record["rows"]} == {"ok", "unavailable"}
+    assert {row["status"] for row in record["rows"]} - {"unavailable"} == {"ok"}
+    if source.stem == "qwen3":
+        assert "random weights</" not in text and 2 < float(record["agreement"]["perplexity"]["workbench"]) < 60
     assert "No GPU was found" in text and len(text) < 500_000
     notebook = json.loads(text, parse_constant=pytest.fail)
     outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
@@ -92,7 +97,7 @@ def test_a_notebook_runs_and_is_fit_for_github(source, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "study", [fp8_gemm, linear_logp, prefill_attention, sampling], ids=lambda study: study.__name__
+    "study", [fp8_gemm, linear_logp, prefill_attention, qwen3, sampling], ids=lambda study: study.__name__
 )
 def test_papermill_sees_every_parameter_and_none_is_derived(study):
     declared = papermill.inspect_notebook(str(SHIPPED / f"{study.__name__.rpartition('.')[2]}.ipynb"))
@@ -153,6 +158,22 @@ def test_the_attention_notebooks_shape_and_ones_own_kernels(tmp_path):
     mine = {(row["contender"][10:], row["status"]) for row in rows if row["contender"].startswith("my_")}
     assert mine == {("attention", "ok"), ("no_sinks", "wrong")}
     assert {row["status"] for row in rows if row["contender"] in ("SDPA", "4: pipeline, BLAS", "BLAS")} == {"ok"}
+
+
+def test_the_qwen3_notebook_on_a_saved_folder_with_ones_own_text_and_kernels(tmp_path):
+    saved(tmp_path / "my model", "qwen3_moe")
+    (tmp_path / "my_module.py").write_text(MODULE)
+    (tmp_path / "chat.jsonl").write_text('{"messages": [{"role": "user", "content": "w3 w4 w5 w9"}]}\n' * 20)
+    given = {"model": tmp_path / "my model", "text": tmp_path / "chat.jsonl", "tokens": "50,1e2"}
+    given["extra"] = "my_module:good,my_module:flattering"
+    command = [sys.executable, "-m", "workbench", "run", "qwen3", "--out", "out"]
+    command += [str(word) for pair in given.items() for word in ("-p", *pair)]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    record, text = read(tmp_path / "out/qwen3.ipynb"), (tmp_path / "out/qwen3.ipynb").read_text()
+    assert (record["title"], record["model"]["weights"], record["model"]["tokens"]) == ("my model", "real", 79)
+    assert str(tmp_path) not in text and "w3 w4" not in text and record["agreement"]["reason"] is None
+    mine = {(row["contender"][10:], row["status"]) for row in record["rows"] if row["contender"].startswith("my_")}
+    assert mine == {("good", "ok"), ("flattering", "wrong")}
 
 
 @pytest.mark.parametrize(

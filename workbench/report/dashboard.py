@@ -50,10 +50,14 @@ def _figures(record: Record) -> list[_Figure]:
 
     found, by_key = [], races(record)
     for entry in record.get("headline", []):
+        title = markdown(f"{entry['title']}, {entry['size']}")
+        if "figures" in entry:  # those of no race
+            found.append(_Figure(title, *map(markdown, entry["figures"])))
+            continue
         race = by_key[race_key(entry)]
         row, baseline = race["rows"][entry["contender"]], race["rows"][race["baseline"]]
         against = f"{markdown(race['baseline'])}: {cost(baseline)}"
-        found.append(_Figure(markdown(f"{entry['title']}, {entry['size']}"), cost(row), against, speedup(row)))
+        found.append(_Figure(title, cost(row), against, speedup(row)))
     return found
 
 

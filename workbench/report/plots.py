@@ -148,6 +148,13 @@ def name_point(canvas: Canvas, axes: Axes, race: Race, name: str, label: str, be
         axes.annotate(label, (max(row["mib"], 0.01), row["ms"]), textcoords="offset points", **style)
 
 
+def last_point(canvas: Canvas, axes: Axes, name: str, x: float, y: float, label: str) -> None:
+    """Marks where a curve runs out of memory."""
+    canvas.draw(axes, name, x, y, marker="X", markersize=13)
+    style: dict[str, Any] = {"color": canvas.looks[name]["color"], "fontweight": "bold", "ha": "center"}
+    axes.annotate(label, (x, y), (0, 12), textcoords="offset points", **style)
+
+
 def by_case(
     canvas: Canvas, axes: Axes, races: Sequence[Race], labels: Sequence[str], value: Callable[[Row], float]
 ) -> None:

@@ -4,9 +4,15 @@ import os
 import re
 import socket
 from pathlib import Path
+from typing import Any
 
 PATH = re.compile(r"(?<![\w./:<-])/(?:[^\s/'\"<>:,()]+/)+(?=[^\s/'\"<>:,()]*)")
 SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY|CREDENTIAL")
+
+
+def without_folders(value: Any) -> Any:
+    """A parameter that is an absolute path becomes its last part."""
+    return Path(value).name if isinstance(value, str) and value.strip().startswith(("/", "~")) else value
 
 
 def scrub(text: str) -> str:

@@ -61,6 +61,10 @@ def paragraph(text: str, bold: bool = False) -> Shown:
     return Shown(f"<p><b>{html.escape(text)}</b></p>" if bold else f"<p>{html.escape(text)}</p>", text)
 
 
+def heading(text: str) -> Shown:
+    return Shown(f"<h1>{html.escape(text)}</h1>", text)
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Shown:
     """A row of one cell is a heading. The last cell of a short row spans the rest. Empty columns are left out."""
     full = [row for row in rows if len(row) == len(header)]

@@ -30,7 +30,7 @@ GPU_PRESET: dict[str, Any] = {
 CPU_PRESET: dict[str, Any] = {"shapes": ((16, 64, 4096),), "batch": (2,), "sequence": (4, 16), "vocab": (4096,)}
 GEMM, ALL_ROWS, KEEPING = "bare GEMM", "workbench, all rows", "workbench, large workspace"
 CHUNKED_LIGER = "Liger, chunked path"
-REFERENCE_LOGITS = 1 << 28  # that the reference holds at once
+REFERENCE_LOGITS = 1 << 27  # that the reference holds at once
 
 Inputs = Callable[[Case, torch.device], tuple[Tensor, Tensor, Tensor]]
 

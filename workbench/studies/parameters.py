@@ -5,6 +5,7 @@ import difflib
 import inspect
 import itertools
 import math
+import os
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
@@ -78,6 +79,17 @@ def choice(options: Mapping[str, Any]) -> Reader:
 
 flag = choice(dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False))
 dtype = choice({name: name for name in DTYPES.values()} | DTYPES)
+
+
+def line(value: Any) -> str:
+    """A name or a path."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, str | int | os.PathLike)
+        or not str(value).strip().isprintable()
+    ):
+        raise ValueError("a name or a path")
+    return str(value).strip()
 
 
 def names(value: Any) -> list[str]:

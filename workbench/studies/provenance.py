@@ -40,7 +40,7 @@ def _git(*arguments: str) -> str | None:
 def collect(kernel_files: Sequence[str]) -> dict[str, Any]:
     """The commit is that of the current folder, where the user's own kernels live."""
     commit = _git("rev-parse", "--verify", "HEAD")
-    versions = {name: installed(name) for name in ("kernel-workbench", "triton", *PEERS)}
+    versions = {name: installed(name) for name in ("kernel-workbench", "triton", "transformers", *PEERS)}
     versions |= {"python": platform.python_version(), "torch": str(torch.__version__)}
     return {
         "date": datetime.now(UTC).isoformat(timespec="seconds"),

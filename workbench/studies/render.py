@@ -13,11 +13,12 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbconvert import HTMLExporter
 from papermill.cli import _resolve_type
+from papermill.translators import translate_parameters
 from traitlets import default
 
 from workbench.kernels.sources import CSRC
 from workbench.report import dashboard
-from workbench.report.privacy import scrub
+from workbench.report.privacy import scrub, without_folders
 from workbench.report.record import RunError, read
 from workbench.studies.parameters import refuse_unknown
 
@@ -68,6 +69,11 @@ def _cleaned(path: Path) -> Any:
     notebook = nbformat.read(path, as_version=4)
     for key in "input_path", "output_path", "environment_variables":
         notebook.metadata.get("papermill", {}).pop(key, None)
+    given = notebook.metadata.get("papermill", {}).get("parameters", {})
+    given |= {name: without_folders(value) for name, value in given.items()}
+    for cell in notebook.cells:
+        if "injected-parameters" in cell.metadata.get("tags", []):
+            cell.source = translate_parameters("python3", "python", given)
     for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
         if output.output_type == "stream":  # a warning names the file that raised it
             output.text = scrub(output.text)

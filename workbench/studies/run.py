@@ -12,9 +12,9 @@ from workbench.kernels import sources
 from workbench.measure import ceilings, machine, worker
 from workbench.measure.study import Contender, Settings, Study
 from workbench.report import tables
-from workbench.report.privacy import scrub
+from workbench.report.privacy import scrub, without_folders
 from workbench.report.record import FORMAT, MIME, Record, label, strict
-from workbench.report.text import Shown, paragraph
+from workbench.report.text import Shown, heading, paragraph
 from workbench.studies import live, provenance
 
 MAX_CASES = 500
@@ -48,7 +48,8 @@ class Run:
         self.device = torch.device(settings.device)
         self.watched = sources.files(kernel_files)
         device = worker.call(functools.partial(machine.describe, self.device), isolate)
-        self.record: Record = {"format": FORMAT, "notebook": name, "complete": False, "parameters": strict(parameters)}
+        shown = {key: without_folders(value) for key, value in parameters.items()}
+        self.record: Record = {"format": FORMAT, "notebook": name, "complete": False, "parameters": strict(shown)}
         self.record |= {"device": device, **provenance.collect(kernel_files), "rows": [], "races": []}
 
     def changed(self) -> None:
@@ -124,7 +125,7 @@ class NotebookRun(Run):
             line += paragraph(
                 "No GPU was found: sizes left unset take a small preset, and torch.compile is skipped.", bold=True
             )
-        return line
+        return heading(self.record["title"]) + line if "title" in self.record else line
 
     def changed(self) -> None:
         self.display.show(self.status()._repr_mimebundle_() | {MIME: self.record})

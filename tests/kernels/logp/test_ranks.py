@@ -13,6 +13,7 @@ import workbench as wb
 from tests import ranks
 from tests.kernels.logp.oracle import assert_right, leaves
 from tests.kernels.paths import Path, bf16, compiled, fp32, param
+from workbench.measure.timers import capture
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -34,6 +35,27 @@ def test_a_start_needs_a_group_and_a_group_must_be_one():
         wb.linear_logp(*inputs, vocab_start=0)
     with pytest.raises(TypeError, match=r"group must be a torch\.distributed group"):
         wb.linear_logp(*inputs, group=2)
+
+
+@pytest.mark.gpu
+def test_in_a_cuda_graph_over_nccl():
+    hidden, weight, target = Path("hopper", "cuda", bf16).head()
+    hidden, weight = leaves(hidden, weight)
+
+    def step(**options):
+        logp = wb.linear_logp(hidden, weight, target, workspace=0, **options)
+        results[:] = logp.detach(), *torch.autograd.grad(logp.sum(), (hidden, weight))
+
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    results = []
+    graph = capture(lambda: step(group=dist.group.WORLD))
+    target.copy_(target.flip(0))
+    graph.replay()
+    replayed = list(results)
+    step()
+    torch.testing.assert_close(replayed, results, rtol=2e-2, atol=1e-3)
+    del graph
+    dist.destroy_process_group()
 
 
 def summed(tensor):
