@@ -49,6 +49,13 @@ def test_run_files_a_report_and_a_failure_never_replaces_it(tmp_path):
     assert workbench("compare", report, report).exit_code == 0
 
 
+def test_a_notebook_that_fails_does_not_cost_the_next_its_report():
+    notebook(Path("first.ipynb"), "raise OSError('no network')")
+    notebook(Path("second.ipynb"), RACE, parameters="size = 3\nfail = False")
+    result = workbench("run", "first", "second")
+    assert result.exit_code == 2 and "no network" in result.stderr and read("runs/cpu/second.ipynb")["complete"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

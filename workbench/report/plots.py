@@ -152,7 +152,7 @@ def last_point(canvas: Canvas, axes: Axes, name: str, x: float, y: float, label:
     """Marks where a curve runs out of memory."""
     canvas.draw(axes, name, x, y, marker="X", markersize=13)
     style: dict[str, Any] = {"color": canvas.looks[name]["color"], "fontweight": "bold", "ha": "center"}
-    axes.annotate(label, (x, y), (0, 12), textcoords="offset points", **style)
+    axes.annotate(label, (x, y), (0, 12), textcoords="offset points", bbox=BLANK, **style)
 
 
 def by_case(

@@ -8,12 +8,14 @@ from workbench.report.tables import of_study, ok_row
 from workbench.report.text import Shown, figure
 from workbench.studies import grpo
 from workbench.studies.agreement import EXACT, OURS, OUTPUTS, OWN
+from workbench.studies.linear_logp import KEEPING
 from workbench.studies.model_choice import LARGEST
 from workbench.studies.qwen3 import ENTROPY, HEAD
 from workbench.studies.targets import verdict
 
 TIMES_THE_TOKENS = {"eager": 20, "torch.compile": 8}
 LINEAR_FROM, LINEAR_WITHIN = 16_384, 1.15  # below that count, the head's own gradient and the card's burst clock show
+WORDS = {KEEPING: "with its large workspace it"}
 NOT_SEARCHED = "The most tokens that fit were not searched: that takes a GPU, and the parameter capacity."
 
 
@@ -61,12 +63,14 @@ def _speed(row: Row, baseline: str) -> str:
 def sentence(record: Record) -> Shown:
     races, (step,) = of_study(record, HEAD), of_study(record, grpo.NAME)
     race = next((each for each in races[::-1] if "speedup" in each["rows"][OURS]), races[0])
+    raced = [name for name in race["rows"] if name not in ("eager", race["baseline"])]
+    speeds = ", and ".join(f"{WORDS.get(name, name)} {_speed(race['rows'][name], race['baseline'])}" for name in raced)
     clauses = [
-        f"at {race['case']['tokens']:,} tokens workbench {_speed(race['rows'][OURS], race['baseline'])}",
-        f"a whole GRPO step with it {_speed(step['rows'][OURS], step['baseline'])}",
+        f"at {race['case']['tokens']:,} tokens {speeds}",
+        f"a whole GRPO step with workbench {_speed(step['rows'][OURS], step['baseline'])}",
     ]
     if most := _most(record):
-        clauses.insert(0, "these many tokens fit: " + ", ".join(f"{n:,} with {name}" for name, n in most.items()))
+        clauses.insert(0, "the most tokens that fit are " + ", ".join(f"{n:,} with {name}" for name, n in most.items()))
     where = f"On {record['device']['name']}, forward and backward through the head of {record['title']}"
     return text.paragraph(f"{where}: {'; '.join(clauses)}.", bold=True)
 
@@ -86,15 +90,19 @@ def growth(record: Record) -> plots.Picture:
                 if record["capacity"] and any(row["status"] == "oom" for row in rows):
                     plots.last_point(canvas, axes, name, counts[-1], values[-1], f"{counts[-1]:,}" * (key == "mib"))
         plots.logarithmic(axes, "x", (1,) if record["capacity"] else (1, 2, 5))
-        plots.logarithmic(axes, "y", (1,) if record["capacity"] else (1, 2, 5))
-        axes.margins(0.1)
+        plots.logarithmic(axes, "y", (1, 3))
+        axes.set_xlim(axes.dataLim.x0 / 1.5, axes.dataLim.x1 * 2)
         axes.set_xlabel("tokens (a cross marks the most that fit)" if record["capacity"] else "tokens")
     time, memory, facts = *canvas.panels, record["model"]
     ends = [pick(row["tokens"] for rows in curves.values() for row in rows) for pick in (min, max)]
     floor = [6e-9 * count * facts["hidden"] * facts["vocab"] / record["ceilings"]["tflops"] for count in ends]
     time.plot(ends, floor, "--", color="#333", linewidth=1, zorder=1)
     time.text(1, 0.02, "dashed: 3 GEMMs at the ceiling", transform=time.transAxes, ha="right", fontsize=8.5)
-    plots.limit_line(memory, facts["headroom_mib"], "free with the model loaded")
+    plots.limit_line(memory, facts["headroom_mib"], "")
+    note = "dashed: free with the model loaded, for this and the inputs"
+    memory.text(1, 0.02, note, transform=memory.transAxes, ha="right", fontsize=8.5)
+    low, high = memory.dataLim.intervaly
+    memory.set_ylim(low / 1.6, high * 1.8)
     time.set_ylabel("latency (ms)")
     memory.set_ylabel("peak memory above the inputs (MiB)")
     return canvas.picture(headline=True)

@@ -167,7 +167,7 @@ def on_what_is_exchanged(path):
         patch.setattr(dist, "all_reduce", lambda x, *more, **k: (sizes.append(x.numel()), all_reduce(x, *more, **k)))
         logp = split()(hidden, weight, target, backend=path.backend)
         logp.sum().backward()
-    assert sizes == [4 * dist.get_world_size(), 2 * len(target), 2 * len(target), hidden.numel()]
+    assert sizes == [5 * dist.get_world_size(), 2 * len(target), 2 * len(target), hidden.numel()]
     for result in logp.detach(), hidden.grad.float():
         dist.broadcast(first := result.clone(), 0)
         assert torch.equal(result, first)

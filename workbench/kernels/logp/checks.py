@@ -103,7 +103,7 @@ class HostCopy:
         if self.copied is not None:
             self.copied.synchronize()  # late, since the device may idle from here until the call returns
         if self.spans is not None:
-            self.vocab = int(spans.vocab(self.spans))
+            self.vocab = int(self.spans[0, spans.VOCAB])
         wanted = target != self.ignore_index
         bad_temperature = None if temperatures is None else wanted & ~((temperatures >= 0) & (temperatures < math.inf))
         return wanted, wanted & (unsigned >= self.vocab), bad_temperature
@@ -114,8 +114,8 @@ class HostCopy:
 
     def check(self) -> None:
         wanted, bad_target, bad_temperature = self._rows
-        if self.spans is not None:
-            spans.check(self.spans)
+        if self.spans is not None and self.vocab == 0:
+            spans.refuse(self.spans)
         if np.count_nonzero(bad_target):
             expected = f"in [0, {self.vocab}) or ignore_index ({self.ignore_index})"
             raise ValueError(f"target must be {expected}, got {_first(self.target, bad_target)}")

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from workbench.kernels.logp import spans
 from workbench.kernels.logp.chunks import row_settings
 from workbench.kernels.logp.problem import (
     ENTROPY,
@@ -44,11 +43,11 @@ class _Part(NamedTuple):
 def _part(p: Problem) -> _Part:
     assert p.spans is not None and p.group is not None
     group = dist.distributed_c10d._resolve_process_group(p.group)  # type: ignore[arg-type]
-    start, size = p.spans[group.rank(), : spans.ROWS]
-    live, target, temperature = row_settings(p, spans.vocab(p.spans))
+    start, size, _, _, vocab = p.spans[group.rank()]
+    live, target, temperature = row_settings(p, vocab)
 
     def local(ids: Tensor) -> Tensor:
-        return (ids - start).where((ids >= start) & (ids - start < size), -1)
+        return (ids := ids - start).where((ids >= 0) & (ids < size), -1)
 
     own = local(target)
     stand_in = own.clamp(min=0).where(live & (size > 0), SKIPPED).view(p.target.shape)
@@ -61,7 +60,7 @@ def forward(run: Callable[..., None], p: Problem, scores: Scores) -> None:
     """Four numbers a row are exchanged. The sums are in fp64, where the order of the ranks hardly shows."""
     group, problem, live, owned, temperature = _part(p)
     run(problem, scores)
-    mine, stats = scores.stats.double().T, scores.stats.T
+    mine, stats = scores.stats.double().unbind(1), scores.stats.T
     empty = (mine[TOP] == LOWEST) & ~mine[LOG_SUM].isnan()  # every logit here is -inf
     counts = (problem.target.view(-1) != SKIPPED) & ~empty
     peaks = torch.stack([stats[TOP].where(counts, LOWEST), stats[PICKED].where(owned, -math.inf)])

@@ -1,6 +1,6 @@
 """Which rank holds which rows of a split head: the table that the ranks exchange before a call."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -9,7 +9,8 @@ from torch.nn.functional import pad
 
 from workbench.kernels import expect
 
-START, SIZE, ROWS, CHECKSUM = range(4)  # the table's columns; the last two describe the targets
+# The table's columns. ROWS and CHECKSUM describe the targets. VOCAB is 0 if the ranks disagree: no target is then valid.
+START, SIZE, ROWS, CHECKSUM, VOCAB = range(5)
 
 
 def is_dtensor(value: object) -> bool:
@@ -39,43 +40,37 @@ def never_empty(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | N
 
 
 def exchange(group: Any, vocab_start: int | None, size: int, target: Tensor) -> Tensor:
-    """Returns `[ranks, 4]`. It stays on the device, so that the host need not wait for it."""
+    """Returns a row a rank. It stays on the device, so that the host need not wait for it."""
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a torch.distributed group that this rank is in, got {group!r}")
     start = -1 if vocab_start is None else expect.whole("vocab_start", vocab_start)
     if vocab_start is not None and start < 0:
         raise ValueError(f"vocab_start must be 0 or more, got {start}")
     checksum = (target.flatten() * torch.arange(1, target.numel() + 1, device=target.device)).sum()
-    table = checksum.new_zeros(group.size(), 4)
-    table[group.rank()] = torch.stack([*(checksum.new_full((), n) for n in (start, size, target.numel())), checksum])
+    table = checksum.new_zeros(group.size(), 5)
+    own = [checksum.new_full((), n) for n in (start, size, target.numel())]
+    table[group.rank(), :VOCAB] = torch.stack([*own, checksum])
     dist.all_reduce(table, group=group)
-    in_rank_order = table[:, SIZE].cumsum(0) - table[:, SIZE]
-    table[:, START] = in_rank_order.where(table[:, START] < 0, table[:, START])
+    given, sizes = table[:, START], table[:, SIZE]
+    table[:, START] = (sizes.cumsum(0) - sizes).where(given < 0, given)
+    starts, order = table[:, START].sort()
+    sizes = sizes[order]
+    ends = sizes.cumsum(0)
+    tiled = ((starts + sizes == ends) | (sizes == 0)).all()  # each token is on exactly one rank
+    table[:, VOCAB] = ends[-1] * (tiled & _same_targets(table))
     return table
 
 
 def _same_targets(table: Tensor) -> Tensor:
-    return (table[:, ROWS:] == table[0, ROWS:]).all()
+    return (table[:, ROWS:VOCAB] == table[0, ROWS:VOCAB]).all()
 
 
-def _tiled(table: Tensor) -> Tensor:
-    """Whether each token is on exactly one rank."""
-    starts, order = table[:, START].sort()
-    sizes = table[:, SIZE][order]
-    return ((starts == sizes.cumsum(0) - sizes) | (sizes == 0)).all()
-
-
-def vocab(table: Tensor) -> Tensor:
-    """The whole vocabulary's size, or 0 if the ranks disagree: no target is then valid."""
-    return table[:, SIZE].sum() * (_same_targets(table) & _tiled(table))
-
-
-def check(table: Tensor) -> None:
+def refuse(table: Tensor) -> NoReturn:
+    """Says why its vocabulary is 0."""
     if not _same_targets(table):
         raise ValueError(
             f"target must be the same on every rank of the group, and differs (rows: {table[:, ROWS].tolist()}). "
             "Ranks with their own batches, as under FSDP, each need the whole head and no group"
         )
-    if not _tiled(table):
-        found = ", ".join(f"[{start}, {start + size})" for start, size in table[:, :ROWS].tolist())
-        raise ValueError(f"vocab_start must give each token from 0 on to exactly one rank, got {found}")
+    found = ", ".join(f"[{start}, {start + size})" for start, size in table[:, :ROWS].tolist())
+    raise ValueError(f"vocab_start must give each token from 0 on to exactly one rank, got {found}")
