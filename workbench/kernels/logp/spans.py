@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from workbench.kernels import expect
 
-# The table's columns. ROWS and CHECKSUM describe the targets. VOCAB is 0 if the ranks disagree: no target is then valid.
+# The table's columns. ROWS and CHECKSUM describe the targets. VOCAB is 0, which no target fits, if ranks disagree.
 START, SIZE, ROWS, CHECKSUM, VOCAB = range(5)
 
 
