@@ -172,7 +172,8 @@ class Pace(NamedTuple):
     def head_start_ms(self, idle: bool = False) -> float:
         """The host needs one on an idle device, and where it would not run ahead of a busy one by itself."""
         needed = idle or (self.total_ms < 3 * self.host_ms + 0.1 and self.host_ms < 5)
-        return min(1.5 * self.host_ms + 0.02, 10) if needed else 0
+        margin = 1 if idle else 0.02  # a host that has slept takes a few hundred µs longer over its first call
+        return min(1.5 * self.host_ms + margin, 10) if needed else 0
 
 
 def pace(step: Step, device: torch.device, calls: int | None = None) -> Pace:

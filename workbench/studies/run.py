@@ -55,8 +55,8 @@ class Run:
     def changed(self) -> None:
         """Called whenever the record has."""
 
-    def measure_ceilings(self, fp8: bool = False) -> None:
-        measure = functools.partial(ceilings.measure, self.device, fp8)
+    def measure_ceilings(self, fp8: bool = False, bf16: bool = False) -> None:
+        measure = functools.partial(ceilings.measure, self.device, fp8, bf16)
         self.record["ceilings"] = strict(worker.call(measure, self.isolate))
 
     def race(self, study: Study, contenders: Mapping[str, Contender]) -> None:
@@ -111,7 +111,7 @@ class NotebookRun(Run):
         super().__init__(name, settings, parameters["isolate"] is not False, parameters, kernel_files)
         self.display = live.Display()
         self.changed()
-        self.measure_ceilings(fp8)
+        self.measure_ceilings(fp8, parameters.get("dtype") == "bfloat16")
 
     def status(self) -> Shown:
         rows, device = self.record["rows"], self.record["device"]
