@@ -1,22 +1,10 @@
-// Logits in tiles of 128 rows x 192 tokens, each reduced or stored straight from the accumulators: the job that
-// workbench/kernels/logp/tiles.py describes. The tensor cores bound it, and under load the card's power limit.
-//
-// A block is persistent. One thread feeds a ring of stages by TMA, and two warpgroups take turns: while one
-// multiplies, the other finishes its tile, so the epilogue costs no time. The two blocks of a cluster take the same
-// tokens, and each loads half of the weights for both.
-//
-// What lost on an H100: both warpgroups on one 128 x 256 tile (the epilogue shows: 5 to 10% slower); 64 x 256
-// tiles in turns, or no multicast (L2 traffic, over 20% slower).
-#include "hopper.cuh"
-#include "wgmma.cuh"
+// Tiles of logits, each reduced or stored straight from the accumulators: the job that workbench/kernels/logp/tiles.py
+// describes.
+constexpr int ITEM_BYTES = 2;
+#include "logp_products.cuh"
 
-// The launcher defines BF16, REDUCE, STORE, LOGITS, ENTROPY, BIAS and SOFTCAP as 0 or 1, and the tile's sizes.
-static_assert(BM == 128 && BN == 192, "a warpgroup's tile is two WGMMAs of 64 x 192");
-static_assert(BK == 64, "a row of a stage is one 128-byte swizzle");
+// The launcher defines BF16, REDUCE, STORE, LOGITS, ENTROPY, BIAS and SOFTCAP as 0 or 1.
 static_assert(!LOGITS || (REDUCE && !STORE && !ENTROPY), "the count of finite logits takes the moment's place");
-
-constexpr int A_BYTES = BM * BK * 2, B_BYTES = BN * BK * 2, STAGE_BYTES = A_BYTES + B_BYTES;
-constexpr int STAGING_BYTES = 16 * 64 * 2;  // a warp's
 
 struct Arguments {
   const int *count, *target;
@@ -26,38 +14,18 @@ struct Arguments {
   float softcap, lost;
 };
 
-// A cluster's work items. A band of rows stays in L2 while the vocabulary streams past it.
-struct Schedule {
-  int blocks, tiles, band;  // blocks and band in units of a cluster's rows
-
-  __device__ int size() const { return blocks * tiles; }
-  __device__ int2 row_and_tile(int item) const {
-    const int base = item / (band * tiles) * band, height = min(band, blocks - base), rest = item - base * tiles;
-    return {int(((base + rest % height) * cluster_size() + cluster_rank()) * BM), rest / height};
-  }
-};
-
-// The four lanes of a quad share a row.
-__device__ inline float quad_sum(float x) {
-  x += __shfl_xor_sync(~0u, x, 1);
-  return x + __shfl_xor_sync(~0u, x, 2);
-}
-
 __device__ inline float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
   return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
 }
 
 // From sums to capped logits. `lost` is the share that WGMMA's truncation takes: see hopper.py.
-__device__ inline void activate(float (&z)[2][BN / 2], const Arguments& p, int tile) {
+__device__ inline void activate(Sums& z, const Arguments& p, int tile) {
   const float inverse_cap = 1 / p.softcap;
-  const float2* bias = reinterpret_cast<const float2*>(p.bias + p.start + tile * BN) + threadIdx.x % 32;
-  float2 pair, held;  // by shuffles: the assembler would hoist 24 loads, and spill
+  ByToken bias(p.bias + p.start + tile * BN);
 #pragma unroll
   for (int j = 0; j < BN / 8; ++j) {
-    const int holder = j % 8 * 4 + threadIdx.x % 4;
-    if (BIAS && j % 8 == 0) held = __ldg(bias + 4 * j);
-    if (BIAS) pair = {__shfl_sync(~0u, held.x, holder), __shfl_sync(~0u, held.y, holder)};
+    const float2 pair = BIAS ? bias.pair(j) : float2{};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       float& logit = z[i / 4][4 * j + i % 4];
@@ -145,83 +113,17 @@ extern "C" __global__ __launch_bounds__(384, 1) void logp_tiles(const __grid_con
                                                                 const __grid_constant__ TensorMap weight,
                                                                 const __grid_constant__ TensorMap out,
                                                                 const __grid_constant__ Arguments p) {
-  extern __shared__ char memory[];
-  const u32 stages = (__cvta_generic_to_shared(memory) + 1023) & ~1023u;
-  const u32 staging = stages + STAGES * STAGE_BYTES, full = staging + 8 * STAGING_BYTES, empty = full + 8 * STAGES;
-
-  const int rows = min(*p.count - p.first, p.rows), blocks = cluster_size();
-  if (rows <= 0) return;
-  const Schedule schedule{(rows + blocks * BM - 1) / (blocks * BM), (p.columns + BN - 1) / BN, p.band};
-  const int steps = (p.depth + BK - 1) / BK, me = blockIdx.x / blocks, clusters = gridDim.x / blocks;
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // the shuffle marks it uniform
-
-  if (threadIdx.x == 0) {
-    barriers_init<STAGES>(full, 1);
-    barriers_init<STAGES>(empty, 4 * blocks);  // a multicast overwrites the stage in every block
-  }
-  cluster_sync();
-
-  Ring<STAGES> ring;
-  if (warp >= 8) {
-    release_registers<24>();
-    for (int item = me; threadIdx.x == 256 && item < schedule.size(); item += clusters) {
-      const auto [row, tile] = schedule.row_and_tile(item);
-      const int token = p.start + tile * BN;
-#pragma unroll 1
-      for (int k = 0; k < p.depth; k += BK, ring.advance()) {
-        const u32 a = stages + ring.stage * STAGE_BYTES, b = a + A_BYTES, barrier = full + 8 * ring.stage;
-        barrier_wait(empty + 8 * ring.stage, ring.parity ^ 1);
-        barrier_expect(barrier, STAGE_BYTES);
-        tma_load(a, hidden, row, k, barrier);
-        if (blocks == 2) {
-          tma_multicast(b + cluster_rank() * B_BYTES / 2, weight, token + cluster_rank() * BN / 2, k, barrier, 0b11);
-        } else {
-          tma_load(b, weight, token, k, barrier);
-          tma_load(b + B_BYTES / 2, weight, token + BN / 2, k, barrier);
-        }
-      }
-    }
-  } else {
-    claim_registers<240>();
-    const int group = warp / 4;
-    ring.skip(group * steps);
-    for (int item = me + group * clusters; item < schedule.size(); item += 2 * clusters) {
-      // Wait for the turn: a parity cannot tell this tile's stages from those of the other warpgroup's tile.
-      if (item != me) named_wait(1 + group, 256);
-      float z[2][BN / 2];
-      u32 used = 0;
-#pragma unroll 1
-      for (int step = 0; step < steps; ++step, ring.advance()) {
-        const u64 a = wgmma_operand(stages + ring.stage * STAGE_BYTES), b = a + A_BYTES / 16;
-        barrier_wait(full + 8 * ring.stage, ring.parity);
-        wgmma_fence();
+  const int rows = min(*p.count - p.first, p.rows), tiles = (p.columns + BN - 1) / BN;
+  auto corner = [&](int row, int tile) { return int2{row, p.start + tile * BN}; };
+  auto finish = [&](Sums& z, int first_row, int tile, int warp, u32 staging) {
+    activate(z, p, tile);
 #pragma unroll
-        for (int k = 0; k < BK / 16; ++k) {
-          wgmma(z[0], a + 2 * k, b + 2 * k, step > 0 || k > 0);
-          wgmma(z[1], a + 2 * k + A_BYTES / 32, b + 2 * k, step > 0 || k > 0);
-        }
-        wgmma_commit();
-        if (step == steps - 1 && item + clusters < schedule.size()) named_arrive(2 - group, 256);
-        wgmma_wait<1>();
-        if (step > 0 && lane < blocks) barrier_arrive(used, lane);
-        used = empty + 8 * ring.stage;
-      }
-      wgmma_wait<0>();
-      pin(z[0]), pin(z[1]);
-      if (lane < blocks) barrier_arrive(used, lane);
-      ring.skip(steps);
-
-      const auto [first_row, tile] = schedule.row_and_tile(item);
-      activate(z, p, tile);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = first_row + 64 * half + warp % 4 * 16, mine = row + lane / 4;
-        finish_row(z[half], p, mine, mine < rows, tile, schedule.tiles);
-        finish_row(z[half] + 2, p, mine + 8, mine + 8 < rows, tile, schedule.tiles);
-        if (STORE && tile * BN < p.stored) store_rows(z[half], out, row, tile, staging + warp * STAGING_BYTES);
-      }
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + 64 * half + warp * 16, mine = row + threadIdx.x % 32 / 4;
+      finish_row(z[half], p, mine, mine < rows, tile, tiles);
+      finish_row(z[half] + 2, p, mine + 8, mine + 8 < rows, tile, tiles);
+      if (STORE && tile * BN < p.stored) store_rows(z[half], out, row, tile, staging);
     }
-    if (STORE && lane == 0) tma_store_wait<0>();
-  }
-  cluster_sync();  // the other block may still signal this one's barriers
+  };
+  each_tile(hidden, weight, rows, tiles, p.band, p.depth, corner, finish);
 }

@@ -24,6 +24,7 @@ def linear_logp(
     group: Any = None,
     vocab_start: int | None = None,
     workspace: int | None = None,
+    precision: str = "exact",
     check: bool = True,
     backend: str | None = None,
 ) -> Any:
@@ -44,6 +45,8 @@ def linear_logp(
             `hidden` and `target`, in global ids, and get the same results. A DTensor `weight` brings its own group.
         vocab_start: this rank's first token. By default the ranks' rows follow one another.
         workspace: scratch bytes, 384 MiB by default. With 2 bytes a bf16 logit, nothing is recomputed.
+        precision: "screened" computes every logit in FP8, and the target and the tokens that carry weight again in
+            full. Its error stays below that of logits that are rounded to bf16. See docs/screened.md.
         check: raise `ValueError` for a bad id or temperature. Otherwise, and in graphs, that row is NaN.
         backend: "hopper", "triton" or "torch". By default the fastest that can run.
     """
@@ -51,7 +54,8 @@ def linear_logp(
         weight, bias, group = spans.local_head(weight, bias, group, vocab_start)
         hidden, target = (x.full_tensor() if spans.is_dtensor(x) else x for x in (hidden, target))  # type: ignore[attr-defined]
     head, settings = (autocast(weight), autocast(bias)), (temperature, softcap, ignore_index, entropy, support)
-    return score(checked(autocast(hidden), head, target, *settings, workspace, backend, group, vocab_start), check)
+    problem = checked(autocast(hidden), head, target, *settings, workspace, backend, group, vocab_start, precision)
+    return score(problem, check)
 
 
 def logp(

@@ -19,8 +19,8 @@ def _capturing(p: Problem) -> bool:
 
 
 def _has_products(p: Problem) -> bool:
-    """Those of the backward pass skip the ignored rows, where the host can count them."""
-    return p.weight is not None and p.support is None
+    """Those of the exact backward pass skip the ignored rows, where the host can count them."""
+    return p.weight is not None and p.support is None and not p.screened
 
 
 def _save(ctx: Any, p: Sequence[Any], stats: Tensor, kept: Tensor | None) -> None:
@@ -54,8 +54,8 @@ class _Eager(torch.autograd.Function):
 
 _PROBLEM = (
     "Tensor x, Tensor? weight, Tensor? bias, Tensor target, Tensor? temperatures, Tensor? support, Tensor? spans, "
-    "float temperature, float? softcap, int ignore_index, bool entropy, SymInt workspace, bool differentiable, "
-    "str? backend, str? group"
+    "float temperature, float? softcap, int ignore_index, bool entropy, SymInt workspace, bool screened, "
+    "bool differentiable, str? backend, str? group"
 )
 
 

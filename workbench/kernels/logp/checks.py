@@ -13,6 +13,8 @@ from workbench.kernels.logp import spans
 from workbench.kernels.logp import workspace as budget
 from workbench.kernels.logp.problem import Problem
 
+PRECISIONS = "exact", "screened"
+
 
 def _ascending(support: Tensor, target: Tensor) -> Tensor:
     expect.tensor("support", support, expect.INTEGERS, target)
@@ -35,7 +37,10 @@ def checked(
     backend: str | None,
     group: Any = None,
     vocab_start: int | None = None,
+    precision: str = "exact",
 ) -> Problem:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {PRECISIONS}, got {precision!r}")
     if group is None and vocab_start is not None:
         raise ValueError("vocab_start applies to a head that is split over ranks: pass group too")
     own_rows, head = head, head if head is None or group is None else spans.never_empty(*head)
@@ -75,6 +80,7 @@ def checked(
         expect.whole("ignore_index", ignore_index),
         bool(entropy),
         workspace,
+        precision == "screened" and support is None,  # over a support, every token is kept
         grad and any(t is not None and t.requires_grad for t in (x, weight, bias)),
         backends.named(backend, x),
         None if group is None else group.group_name,

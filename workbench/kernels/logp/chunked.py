@@ -1,18 +1,22 @@
 """The PyTorch back end, for any device: both passes over the chunks of chunks.py."""
 
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 
 from workbench.kernels.logp.chunks import Chunk, Rows, chunks, live_rows
 from workbench.kernels.logp.problem import LOWEST, SHIFT, Gradients, Problem, Scores, Upstream
 
+Source = Callable[[Problem, Rows], Iterator[Chunk]]
 
-def forward(p: Problem, scores: Scores) -> None:
+
+def forward(p: Problem, scores: Scores, source: Source = chunks) -> None:
     rows = live_rows(p)
     # A column a chunk, and one for the target. It stays out of the sums, so that 1 - p keeps its digits near p = 1.
     picked = torch.full_like(rows.temperature, -torch.inf)
     tops, totals, moments = [picked], [torch.ones_like(picked)], [torch.zeros_like(picked)]
-    for z, *_, targets in chunks(p, rows):
+    for z, *_, targets in source(p, rows):
         picked[targets[0], 0] = z[targets]
         z[targets] = -torch.inf
         tops.append(z.amax(1, keepdim=True).clamp(min=LOWEST))
@@ -85,15 +89,16 @@ class _Sums:
 
 
 def backward(
-    p: Problem, stats: Tensor, kept: Tensor | None, upstream: Upstream, gradients: Gradients, live: int | None
-) -> None:
+    p: Problem, stats: Tensor, kept: Tensor | None, upstream: Upstream, gradients: Gradients, live: int | None,
+    source: Source = chunks,
+) -> None:  # fmt: skip
     rows = live_rows(p)
     top, log_sum, picked, miss, entropy = stats[rows.place, :SHIFT].split(1, 1)
     of_logp = upstream.logp.view(-1, 1)[rows.place] / rows.temperature
     if rows.support is not None:
         of_logp.masked_fill_(picked.isneginf(), 0)
     sums = _Sums(p, rows, gradients)
-    for chunk in chunks(p, rows):
+    for chunk in source(p, rows):
         cap_slope = None if p.softcap is None else 1 - (chunk.z / p.softcap).clamp_(min=-1).square_()
         log_p = chunk.z.sub_(top).div_(rows.temperature).sub_(log_sum)
         of_z = (log_p.exp_() if upstream.entropy is None else log_p.exp()).mul_(-of_logp)

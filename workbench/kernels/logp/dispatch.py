@@ -29,18 +29,21 @@ def tile_backend(backend: str) -> ModuleType:
 
 def _run(half: str, p: Problem, *arguments: object) -> None:
     if p.group is not None and p.rows:
-        getattr(ranks, half)(functools.partial(_run_here, half), p, *arguments)
+        getattr(ranks, half)(functools.partial(run_here, half), p, *arguments)
     else:
-        _run_here(half, p, *arguments)
+        run_here(half, p, *arguments)
 
 
-def _run_here(half: str, p: Problem, *arguments: object) -> None:
+def run_here(half: str, p: Problem, *arguments: object) -> None:
+    """A pass over this rank's rows of the head alone."""
     backend = backends.choose(p.backend, p.x.device, None if p.weight is None else unfit_for_tma(p.weight))
     if p.rows == 0:
         return
     with backends.on_device_of(p.x):
         if backend == "torch":
-            getattr(backends.module("logp.chunked"), half)(p, *arguments)
+            getattr(backends.module("logp.screened.chunked" if p.screened else "logp.chunked"), half)(p, *arguments)
+        elif p.screened:
+            getattr(backends.module(f"logp.screened.{half}"), half)(backend, p, *arguments)
         elif p.support is not None:
             getattr(backends.module(f"logp.support_{half}"), half)(tile_backend(backend), p, *arguments)
         elif p.weight is None:  # memory bounds it, so Triton is the tuned path on Hopper too
@@ -55,7 +58,7 @@ def empty_scores(p: Problem) -> Scores:
         logp,
         torch.empty_like(logp) if p.entropy else None,
         logp.new_empty((p.rows, STATS)),
-        None if kept is None else (p.x if p.support is None else logp).new_empty(kept),
+        None if kept is None else (p.x if p.support is None and not p.screened else logp).new_empty(kept),
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,16 +10,41 @@ from torch import Tensor
 from workbench.kernels import backends, jit
 from workbench.kernels.logp.tiles import Job
 
-BM, BN, BK, STAGES = 128, 192, 64, 5
+BM, BN, STAGES = 128, 192, 5
 THREADS = 384
-SHARED_BYTES = STAGES * (BM + BN) * BK * 2 + 8 * 2048 + 1024 + 16 * STAGES  # stages, staging, alignment, barriers
+SHARED_BYTES = STAGES * (BM + BN) * 128 + 8 * 2048 + 1024 + 16 * STAGES  # stages, staging, alignment, barriers
 BAND_BYTES = 12 << 20  # of hidden states, which stay in L2 while the vocabulary streams past them
 FLAGS = "BF16", "REDUCE", "STORE", "LOGITS", "ENTROPY", "BIAS", "SOFTCAP"
 ARGUMENTS = struct.Struct("10P 8i 2f")  # `Arguments` in logp_tiles.cu
 
 
+class Schedule(NamedTuple):
+    """A launch of a kernel that is built on `csrc/logp_products.cuh`."""
+
+    blocks: int
+    cluster: int
+    band: int
+    fetch_bytes: int
+
+    def maps(self, hidden: Tensor, weight: Tensor) -> tuple[Any, Any]:
+        return jit.tensor_map(hidden, BM), jit.tensor_map(weight, BN // 2, self.fetch_bytes)
+
+
+def schedule(device: int, rows: int, row_bytes: int, tiles: int) -> Schedule:
+    cluster = 2 if rows > BM else 1
+    down, clusters = -(-rows // (cluster * BM)), backends.multiprocessors(device) // cluster
+    band = -(-down // -(-rows * row_bytes // BAND_BYTES))  # even bands, since each reads all the weights
+    if down == 1:  # memory bounds it then, so fewer clusters cost nothing, and a thin last wave would
+        clusters = -(-tiles // -(-tiles // clusters))
+    return Schedule(clusters * cluster, cluster, band, 256 if down == 1 else 128)
+
+
+def tile_defines(itemsize: int) -> jit.Defines:
+    return ("BM", BM), ("BN", BN), ("BK", 128 // itemsize), ("STAGES", STAGES)
+
+
 def defines(*flags: bool) -> jit.Defines:
-    return *zip(FLAGS, flags, strict=True), ("BM", BM), ("BN", BN), ("BK", BK), ("STAGES", STAGES)
+    return *zip(FLAGS, flags, strict=True), *tile_defines(itemsize=2)
 
 
 @functools.cache
@@ -50,9 +76,7 @@ def run(job: Job) -> None:
     rows, depth = job.hidden.shape
     if rows == 0 or job.columns == 0:
         return
-    cluster = 2 if rows > BM else 1
-    blocks = -(-rows // (cluster * BM))
-    band = -(-blocks // -(-rows * depth * 2 // BAND_BYTES))  # even bands, since each reads all the weights
+    plan = schedule(kernel.device, rows, depth * 2, -(-job.columns // BN))
     count, _, target, scale = job.packing
     vectors = count, target, scale, job.origin, job.constant, job.slope, job.bias, job.partials, job.picked
     arguments = ARGUMENTS.pack(
@@ -63,14 +87,10 @@ def run(job: Job) -> None:
         job.columns,
         stored := 0 if job.out is None else job.out.shape[1],
         depth,
-        band,
+        plan.band,
         job.pitch,
         job.softcap or 1.0,
         lost_share(depth),
     )
     out = jit.NO_TENSOR_MAP if job.out is None or stored == 0 else jit.tensor_map(job.out, 16)
-    maps = jit.tensor_map(job.hidden, BM), jit.tensor_map(job.weight, BN // 2, 256 if blocks == 1 else 128), out
-    clusters, tiles = backends.multiprocessors(kernel.device) // cluster, -(-job.columns // BN)
-    if blocks == 1:  # memory bounds it then, so fewer clusters cost nothing, and a thin last wave would
-        clusters = -(-tiles // -(-tiles // clusters))
-    kernel.launch(clusters * cluster, cluster, maps, arguments)
+    kernel.launch(plan.blocks, plan.cluster, (*plan.maps(job.hidden, job.weight), out), arguments)

@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     ignore_index: int
     entropy: bool
     workspace: int  # bytes
+    screened: bool
     differentiable: bool  # whether a backward pass can follow
     backend: str | None  # None picks among the GPU back ends
     group: str | None  # the name of the ranks' group, which a custom op can take

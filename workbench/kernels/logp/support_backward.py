@@ -46,7 +46,7 @@ def _support_gradient(
 
 
 @triton.jit
-def _sum_entries(
+def sum_entries(
     matrix: Ptr, inner: Int, outer_stride: Int, inner_stride: Int, step: Int, ALIGN: tl.constexpr, depth: Int,
     weights: Ptr, index: Ptr, size: Int, limit: Int, begin: Val, end: Val, BY_TOKEN: tl.constexpr,
 ) -> tuple[Val, Val]:  # fmt: skip
@@ -71,7 +71,7 @@ def _support_hidden(
     of_z: Ptr, tokens: Ptr, size: Int, vocab: Int, out: Ptr,
 ) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
-    total, _ = _sum_entries(
+    total, _ = sum_entries(
         weight, inner, outer_stride, inner_stride, step, ALIGN, depth, of_z, tokens, size, vocab, row * size,
         (row + 1) * size, False,
     )  # fmt: skip
@@ -87,7 +87,7 @@ def _support_runs(
     run, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
     token = tl.load(ascending + run * RUN)
     if (token < vocab) & (token == tl.load(ascending + run * RUN + RUN - 1)):
-        total, plain = _sum_entries(
+        total, plain = sum_entries(
             hidden, inner, outer_stride, inner_stride, step, ALIGN, depth, of_z, order, size, entries, run * RUN,
             (run + 1) * RUN, True,
         )  # fmt: skip
@@ -99,17 +99,24 @@ def _support_runs(
 def _support_weight(
     hidden: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, depth: Int,
     of_z: Ptr, order: Ptr, size: Int, entries: Int, starts: Ptr, runs: Ptr, plain_runs: Ptr, of_weight: Ptr | None,
-    of_bias: Ptr | None,
+    of_bias: Ptr | None, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
     begin, end = tl.load(starts + token), tl.load(starts + token + 1)
     first, last = tl.cdiv(begin, RUN), end // RUN  # its whole runs
     total, plain = tl.zeros((DEPTH,), tl.float32), 0.0
+    if ADD:
+        if begin == end:
+            return
+        if of_weight is not None:
+            total += tl.load(of_weight + token * depth + column, column < depth)
+        if of_bias is not None:
+            plain += tl.load(of_bias + token)
     for run in range(first, last):
         total += tl.load(runs + run * depth + column, column < depth)
         plain += tl.load(plain_runs + run)
     for part in range(tl.where(first < last, 2, 1)):  # the entries before those runs, and after
-        rows, weights = _sum_entries(
+        rows, weights = sum_entries(
             hidden, inner, outer_stride, inner_stride, step, ALIGN, depth, of_z, order, size, entries,
             tl.where(part == 0, begin, last * RUN), tl.where((part == 0) & (first < last), first * RUN, end), True,
         )  # fmt: skip
@@ -118,6 +125,20 @@ def _support_weight(
         tl.store(of_weight + token * depth + column, total, column < depth)
     if of_bias is not None:
         tl.store(of_bias + token, plain, tl.program_id(1) == 0)
+
+
+def sum_by_token(
+    p: Problem, of_z: Tensor, size: int, ascending: Tensor, order: Tensor, of_weight: Tensor | None,
+    of_bias: Tensor | None, add: bool,
+) -> None:  # fmt: skip
+    """`of_z` has `size` places a row. `order` lists those that count, sorted by their tokens, which are `ascending`."""
+    depth = p.x.shape[-1]
+    starts = torch.searchsorted(ascending, torch.arange(p.vocab + 1, dtype=torch.int32, device=order.device))
+    count, parts = len(order) // RUN.value, 1 if of_weight is None else -(-depth // DEPTH.value)
+    entries = *addressing(p.x), depth, of_z, order, size, of_z.numel()
+    runs = of_z.new_empty((count + 1, depth)), of_z.new_empty(count + 1)
+    _support_runs[(count, parts)](*entries, ascending, p.vocab, *runs)
+    _support_weight[(p.vocab, parts)](*entries, starts, *runs, of_weight, of_bias, add)
 
 
 def backward(
@@ -141,14 +162,10 @@ def backward(
     )
     if p.weight is None or tokens is None:
         return
-    parts = -(-depth // DEPTH.value)
     if of_x is not None:
-        _support_hidden[(p.rows, parts)](*addressing(p.weight), depth, of_z, tokens, size, p.vocab, of_x)
+        _support_hidden[(p.rows, -(-depth // DEPTH.value))](
+            *addressing(p.weight), depth, of_z, tokens, size, p.vocab, of_x
+        )
     if of_weight is not None or of_bias is not None:
         ascending, order = tokens.sort(stable=True)
-        starts = torch.searchsorted(ascending, torch.arange(p.vocab + 1, dtype=torch.int32, device=order.device))
-        count, parts = len(order) // RUN.value, 1 if of_weight is None else parts
-        entries = *addressing(p.x), depth, of_z, order, size, len(order)
-        runs = of_z.new_empty((count + 1, depth)), of_z.new_empty(count + 1)
-        _support_runs[(count, parts)](*entries, ascending, p.vocab, *runs)
-        _support_weight[(p.vocab, parts)](*entries, starts, *runs, of_weight, of_bias)
+        sum_by_token(p, of_z, size, ascending, order, of_weight, of_bias, add=False)

@@ -11,6 +11,7 @@ from typing import cast
 import torch
 
 from workbench.kernels.logp.problem import Problem
+from workbench.kernels.logp.screened import rules
 
 DEFAULT = 384 << 20
 FORWARD = 112 << 20  # for one slab of packed rows and their partial sums
@@ -23,7 +24,7 @@ def round_up(n: int, step: int) -> int:
     return (n + step - 1) // step * step
 
 
-def _even_parts(total: int, most: int, step: int) -> int:
+def even_parts(total: int, most: int, step: int) -> int:
     """The smallest multiple of `step` that cuts `total` into as few parts as `most` allows."""
     parts = math.ceil(total / max(most // step * step, step))
     return round_up(math.ceil(total / parts), step)
@@ -33,6 +34,8 @@ def kept_elements(p: Problem) -> int | None:
     """The size of the buffer that the forward pass keeps. It has no branch on the rows, which would be a guard."""
     if p.support is not None and p.weight is not None and p.backend != "torch":
         return p.support.numel() + LINE  # the support's logits, in fp32
+    if p.screened:
+        return rules.kept_elements(p) + LINE
     # fp16 lacks the range for exponentials that share one reference value a row.
     if p.weight is None or not p.differentiable or p.backend == "torch" or p.x.dtype == torch.float16:
         return None
@@ -55,7 +58,7 @@ def kept_matrix(p: Problem, kept: torch.Tensor) -> torch.Tensor:
 
 def forward_slab(p: Problem, row_bytes: int) -> int:
     """Rows a launch of the forward pass."""
-    return min(p.rows, _even_parts(p.rows, min(p.workspace, FORWARD) // row_bytes, ROWS))
+    return min(p.rows, even_parts(p.rows, min(p.workspace, FORWARD) // row_bytes, ROWS))
 
 
 def backward_block(p: Problem, rows: int, columns: int, kept_bytes: int) -> tuple[int, int]:
@@ -63,7 +66,7 @@ def backward_block(p: Problem, rows: int, columns: int, kept_bytes: int) -> tupl
     budget = max(min(p.workspace - kept_bytes, DEFAULT), 0) * 31 // 32  # the rest is for vectors, and for rounding
     cells = budget // p.x.dtype.itemsize
     if cells // rows >= min(columns, NARROW):
-        return rows, _even_parts(columns, cells // rows, COLUMNS)
+        return rows, even_parts(columns, cells // rows, COLUMNS)
     # Otherwise that slice is summed over slabs of rows in fp32, which takes up to a quarter of the budget.
-    width = _even_parts(columns, min(math.isqrt(cells), budget // 16 // p.x.shape[-1]), COLUMNS)
-    return min(rows, _even_parts(rows, cells * 3 // 4 // width, ROWS)), width
+    width = even_parts(columns, min(math.isqrt(cells), budget // 16 // p.x.shape[-1]), COLUMNS)
+    return min(rows, even_parts(rows, cells * 3 // 4 // width, ROWS)), width

@@ -1,0 +1,69 @@
+"""The screened backward pass on a GPU: the rows that failed, exactly; then the others' tails; then their kept tokens.
+
+The largest terms come last, so that they are rounded once. The host waits for the count of each kind of row, which
+sizes the products. A CUDA graph cannot, and would have to multiply every row both ways, so it takes all rows exactly.
+"""
+
+import torch
+from torch import Tensor
+
+from workbench.kernels.logp import dispatch
+from workbench.kernels.logp.problem import Gradients, Problem, Upstream
+from workbench.kernels.logp.rows import pack
+from workbench.kernels.logp.screened import operands, rules
+from workbench.kernels.logp.screened.entries import entries, finish_hidden
+from workbench.kernels.logp.screened.forward import exact_part
+from workbench.kernels.logp.screened.frame import frame_of
+from workbench.kernels.logp.screened.tail import Tail
+from workbench.kernels.logp.support_backward import sum_by_token
+
+
+def counts(exact: Tensor, screened: Tensor, ends: Tensor) -> list[int]:
+    """Of the exact rows, the screened rows, and their kept tokens."""
+    return torch.stack([exact.sum(), screened.sum(), ends[-1]]).tolist()
+
+
+def backward(
+    backend: str,
+    p: Problem,
+    stats: Tensor,
+    saved: Tensor | None,
+    upstream: Upstream,
+    gradients: Gradients,
+    live: int | None,
+) -> None:
+    if p.x.is_cuda:
+        torch.cuda.current_blas_handle()  # made now, since a capture could not
+        if torch.cuda.is_current_stream_capturing():
+            return dispatch.run_here("backward", p._replace(screened=False), stats, None, upstream, gradients, None)
+    kept, target = rules.kept_views(p, saved), p.target.view(-1)
+    exact = kept.summary[:, rules.VERDICT] >= (rules.EXACT if upstream.entropy is None else rules.EXACT_ENTROPY)
+    sizes = kept.summary[:, rules.COUNT].masked_fill(exact, 0)
+    screened, ends = sizes > 0, sizes.cumsum(0, dtype=torch.int64)
+    p = p._replace(entropy=upstream.entropy is not None)
+    failed, packing = exact_part(p, target.where(exact, -1)), pack(exact_part(p, target.where(screened, -1)))
+    frame, records = frame_of(p, packing, rank=2), operands.empty_records(stats, p.rows)
+    of_x, of_weight, of_bias = gradients
+    sums = gradients._replace(bias=None if of_bias is None else stats.new_zeros(p.vocab))
+
+    exact_rows, rows, listed = counts(exact, screened, ends)
+    if exact_rows:
+        dispatch.run_here("backward", failed, stats, None, upstream, sums, exact_rows)
+    else:
+        for gradient, written in (of_x, rows == p.rows), (of_weight, rows > 0):
+            if gradient is not None and not written:
+                gradient.zero_()
+    if rows:
+        e = entries(p, packing, stats, upstream, kept, ends, rows, listed, records)
+        tail = Tail(backend, p, packing, frame, records, e, rows, sums)
+        for first in range(0, rows, tail.slab):
+            slab = range(rows)[first : first + tail.slab]
+            hidden_sums = tail.run(slab, add=exact_rows + first > 0)
+            if of_x is not None and hidden_sums is not None:
+                finish_hidden(p, packing, slab, e, kept, records, frame, hidden_sums, of_x)
+        del tail, hidden_sums
+        if of_weight is not None or of_bias is not None:
+            ascending, order = e.token.sort(stable=True)
+            sum_by_token(p, e.of_z, rules.CAPACITY, ascending, e.place[order], of_weight, sums.bias, add=True)
+    if of_bias is not None and sums.bias is not None:
+        of_bias.copy_(sums.bias)

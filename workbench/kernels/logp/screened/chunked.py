@@ -1,0 +1,124 @@
+"""Screening in PyTorch, for any device. It shows the method's error, and is slower than the exact pass.
+
+It gives the exact back end logits in which the tail's are those of FP8. The rounding, the threshold and the verdict
+are those of operands.py and rescore.py, but it has no tiles to lose a candidate in, and its gradients are summed in
+fp32.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from workbench.kernels.fp8.problem import E4M3
+from workbench.kernels.logp import chunked
+from workbench.kernels.logp.chunks import CHUNK_BYTES, Chunk, Rows, capped, chunks, live_rows
+from workbench.kernels.logp.problem import Gradients, Problem, Scores, Upstream
+from workbench.kernels.logp.screened import rules
+from workbench.kernels.logp.screened.rules import PARTS
+
+SLAB_LOGITS = 1 << 23  # that are judged at once
+TILES = 1024  # a GPU has about as many, each with a gain of its own
+
+
+def _power_below(x: Tensor) -> Tensor:
+    return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+class _Operands:
+    """The head and the hidden states in FP8, and what is multiplied in fp32."""
+
+    def __init__(self, p: Problem, hidden: Tensor) -> None:
+        assert p.weight is not None
+        self.p, (vocab, depth), evenly = p, p.weight.shape, torch.arange(rules.SAMPLE, device=hidden.device)
+        sample, common = (p.weight[evenly * n // rules.SAMPLE].float() for n in (vocab, vocab // rules.COMMON))
+        mean, spread = sample.mean(0), sample.std(0, correction=0).clamp(min=1e-18)
+        direction = torch.nn.functional.normalize((common.mean(0) - mean) / spread, dim=0, eps=1e-30)
+
+        self.gains = (torch.arange(vocab, device=hidden.device) % TILES * rules.GOLDEN % 1).exp2()
+        self.head, self.terms = hidden.new_empty((vocab, depth), dtype=E4M3), hidden.new_empty(vocab)
+        peak, step = hidden.new_zeros(depth), max(CHUNK_BYTES // 4 // depth, 1)
+        for tokens in (slice(start, start + step) for start in range(0, vocab, step)):
+            x = (p.weight[tokens].float() - mean) / spread
+            self.terms[tokens] = x @ direction
+            x.addr_(self.terms[tokens], direction, alpha=-1)
+            self.head[tokens], peak = x / self.gains[tokens, None], peak.maximum(x.abs().amax(0))
+
+        self.offset, self.along = hidden @ mean, hidden * spread @ direction
+        x = (hidden * spread).addr_(self.along, direction, alpha=-1)
+        self.usual = rules.NOISE * x.norm(dim=1)
+        self.worst = rules.NOISE * (x * peak.where(peak <= rules.LARGEST, torch.inf)).norm(dim=1)
+        self.gain = x.abs().amax(1, keepdim=True).clamp(min=1e-30) / rules.HIDDEN_TOP
+        x /= self.gain
+        phase = x.view(torch.int32) + (torch.arange(depth, device=x.device) * 40503 >> 13)
+        dithers = (((phase + part) % PARTS + 0.5) / PARTS - 0.5 for part in range(PARTS))
+        self.copies = [(x + dither * _power_below(x) / 8).to(E4M3) for dither in dithers]
+
+    def logits(self, rows: slice, columns: slice) -> Tensor:
+        tokens = range(self.p.vocab)[columns]
+        z = self.gain.new_empty((len(self.gain[rows]), len(tokens)))
+        for first, token in enumerate(tokens[:PARTS]):
+            z[:, first::PARTS] = self.copies[token % PARTS][rows].float() @ self.head[columns][first::PARTS].float().T
+        z.mul_(self.gain[rows]).mul_(self.gains[columns]).add_(self.offset[rows, None])
+        z.addr_(self.along[rows], self.terms[columns])
+        return capped(z if self.p.bias is None else z.add_(self.p.bias[columns]), self.p.softcap)
+
+
+def _thresholds(o: _Operands, rows: Rows, slab: slice) -> Tensor:
+    """A row's least logit to keep: -inf for a row that is computed exactly."""
+    z, target, temperature = o.logits(slab, slice(None)), rows.target[slab, None], rows.temperature[slab]
+    picked, worst = z.gather(1, target), o.worst[slab, None]
+    z.scatter_(1, target, rules.MASKED).clamp_(min=rules.MASKED)
+    top = z.amax(1, keepdim=True)
+    x, picked_x = ((z - top) / temperature).clamp_(min=-200), (picked - top) / temperature
+    mass, total = x.exp(), functools.partial(torch.sum, dim=1, keepdim=True)
+    others = total(mass)
+    chance = (picked_x - others.log()).sigmoid()
+    error, picked_error = (
+        _power_below(logit) * weight * rules.BF16_ERROR / temperature for logit, weight in ((z, mass), (picked, chance))
+    )
+    in_bf16 = total(error.square()) + (picked_error * others).square()
+
+    variance = (o.usual[slab, None] / temperature).square()
+    noise = (variance + rules.FLOOR**2).sqrt() * (2 * variance).exp()
+    least = (rules.AIM * in_bf16.sqrt() / noise).minimum(rules.HEAVIEST * others)
+    threshold = top + (least.log() * temperature).minimum(-rules.REACH * worst)
+    tail, shared = mass * (z < threshold), rules.SHARED * noise + rules.SKEW * variance
+
+    def within(effect: Tensor, allowed: Tensor) -> Tensor:
+        return noise.square() * total(effect.square()) + (shared * total(effect)).square() <= rules.LIMIT**2 * allowed
+
+    fine = within(tail, in_bf16) & (total(z >= threshold) < rules.CAPACITY) & worst.isfinite()
+    if o.p.entropy:
+        moment = total(mass * x)
+        x -= moment * (1 - chance) / others + chance * picked_x
+        fine &= within(tail * x, total((error * x).square()) + (picked_error * (picked_x * others - moment)).square())
+    return threshold.where(fine, -torch.inf)[:, 0]
+
+
+def _screened_chunks(o: _Operands, thresholds: Tensor, p: Problem, rows: Rows) -> Iterator[Chunk]:
+    for chunk in chunks(p, rows):
+        rough = o.logits(slice(None), chunk.columns)
+        rough[chunk.targets] = torch.inf
+        yield chunk._replace(z=rough.where(rough < thresholds[rows.place, None], chunk.z))
+
+
+def forward(p: Problem, scores: Scores) -> None:
+    rows, step = live_rows(p), max(SLAB_LOGITS // p.vocab, 1)
+    assert rows.hidden is not None and scores.kept is not None
+    with torch.autocast(p.x.device.type, enabled=False):
+        o = _Operands(p, rows.hidden)
+        for slab in (slice(start, start + step) for start in range(0, len(rows.place), step)):
+            scores.kept[rows.place[slab]] = _thresholds(o, rows, slab)
+        chunked.forward(p, scores, functools.partial(_screened_chunks, o, scores.kept))
+
+
+def backward(
+    p: Problem, stats: Tensor, kept: Tensor | None, upstream: Upstream, gradients: Gradients, live: int | None
+) -> None:
+    hidden = live_rows(p).hidden
+    assert hidden is not None and kept is not None
+    with torch.autocast(p.x.device.type, enabled=False):
+        source = functools.partial(_screened_chunks, _Operands(p, hidden), kept)
+        chunked.backward(p, stats, kept, upstream, gradients, live, source)

@@ -1,0 +1,76 @@
+"""The screened forward pass on a GPU: round, reduce the FP8 tiles, rescore, and compute exactly the rows that failed.
+
+Tile t holds the tokens v with one value of v % tiles, so that frequent tokens and runs of similar ones lie apart, and
+a tile's best two cover nearly all that matter. Nothing about a row depends on the other rows, or on the workspace.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from workbench.kernels.launch import Int, Ptr, kernel
+from workbench.kernels.logp import dispatch, workspace
+from workbench.kernels.logp.problem import Problem, Scores
+from workbench.kernels.logp.rows import pack
+from workbench.kernels.logp.screened import operands
+from workbench.kernels.logp.screened.frame import frame_of
+from workbench.kernels.logp.screened.rescore import EXACT, SCREENED, SUMMARY, VERDICT, rescore
+from workbench.kernels.logp.screened.rules import PARTS, kept_views
+from workbench.kernels.logp.screened.tiles import Backend, Job, backend_named, empty_codes
+from workbench.kernels.logp.softmax import STATS
+from workbench.kernels.logp.workspace import ROWS, even_parts, round_up
+
+BLOCK = tl.constexpr(128)
+
+
+def exact_part(p: Problem, target: Tensor) -> Problem:
+    """The exact problem for the rows whose `target` is not -1."""
+    return p._replace(target=target.view(p.target.shape), ignore_index=-1, screened=False, differentiable=False)
+
+
+@kernel("rows")
+def _take_exact(
+    summary: Ptr, rows: Int, exact_logp: Ptr, exact_entropy: Ptr | None, exact_stats: Ptr, logp: Ptr,
+    entropy: Ptr | None, stats: Ptr,
+) -> None:  # fmt: skip
+    """A row that is exact only for its entropy keeps its logp, whose bits must not depend on that option."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    verdict = tl.load(summary + row * SUMMARY + VERDICT, row < rows, SCREENED)
+    redone, field = verdict != SCREENED, row[:, None] * STATS + tl.arange(0, STATS)[None, :]
+    tl.store(logp + row, tl.load(exact_logp + row, redone), verdict == EXACT)
+    tl.store(stats + field, tl.load(exact_stats + field, redone[:, None]), redone[:, None])
+    if entropy is not None:
+        tl.store(entropy + row, tl.load(exact_entropy + row, redone), redone)
+
+
+def _screen(backend: Backend, p: Problem, scores: Scores) -> Tensor:
+    packing = pack(p)
+    frame = frame_of(p, packing, rank=1)
+    depth, part_tiles = frame.shape[1], -(-p.vocab // (PARTS * backend.WIDTH))
+    tiles = PARTS * part_tiles
+    # Each slab of rows rounds the head again, so the rows' sums come first. The rest holds as many parts as fit.
+    slab = even_parts(p.rows, p.workspace * 5 // 8 // (16 * tiles), ROWS)
+    part_bytes = (part_tiles * backend.WIDTH + slab) * round_up(depth, 128)
+    at_once = even_parts(PARTS, (p.workspace - 16 * tiles * slab) // part_bytes, 1)
+
+    head = operands.empty_head(p, frame, at_once * part_tiles, backend.WIDTH)
+    hidden, records = empty_codes(frame, at_once * slab, depth), operands.empty_records(frame, slab)
+    partials, unscreened = frame.new_empty((slab, tiles, 4)), frame.new_empty(p.rows, dtype=torch.int32)
+    for first in range(0, p.rows, slab):
+        rows = range(p.rows)[first : first + slab]
+        for part in range(0, PARTS, at_once):
+            parts, first_tile = range(PARTS)[part : part + at_once], part * part_tiles
+            tokens = operands.Tokens(part, len(parts) * part_tiles, part_tiles, PARTS, tiles, first_tile)
+            if first == 0 or at_once < PARTS:
+                operands.round_head(p, frame, tokens, head)
+            operands.round_hidden(p, packing, frame, rows, parts, part_tiles, hidden, records)
+            sizes = packing.scored, first, len(rows), tokens.tiles, part_tiles
+            backend.run(Job(hidden, head, records, *sizes, 1, p.softcap, p.entropy, first_tile, partials))
+        rescore(p, packing, rows, records, partials, unscreened, scores)
+    return unscreened
+
+
+def forward(backend: str, p: Problem, scores: Scores) -> None:
+    failed = exact_part(p, _screen(backend_named(backend), p, scores))
+    dispatch.run_here("forward", failed, exact := dispatch.empty_scores(failed))
+    _take_exact[(-(-p.rows // BLOCK.value),)](kept_views(p, scores.kept).summary, p.rows, *exact[:3], *scores[:3])

@@ -1,0 +1,87 @@
+"""The coordinates in which both operands are rounded to FP8, taken from a sample of the head's rows.
+
+A token's row is centred, and each channel divided by its spread, by which the hidden states are multiplied. The parts
+along a few directions are then taken out of both, and multiplied in fp32. Any frame gives the same logits before
+rounding. A good one leaves small products to round.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from workbench.kernels.launch import Int, Ptr, Val, kernel
+from workbench.kernels.logp.problem import Problem
+from workbench.kernels.logp.rows import Packing, addressing, load_rows
+from workbench.kernels.logp.screened import rules
+from workbench.kernels.logp.softmax import row_offset
+
+# Its rows. PEAK is the largest size in each channel of the rounded head so far. The first direction is that of the
+# frequent tokens, and the second, in the backward pass, that of the batch's mean.
+MEAN, SPREAD, PEAK, DIRECTIONS = map(tl.constexpr, range(4))
+SAMPLE, COMMON, CHANNELS = map(tl.constexpr, (rules.SAMPLE, rules.COMMON, 16))
+
+
+@triton.jit
+def _evenly(count: Int) -> Val:
+    return tl.arange(0, SAMPLE).to(tl.int64) * count // SAMPLE
+
+
+@kernel("inner", "outer_stride", "inner_stride")
+def _frame(
+    weight: Ptr, pitch: Int, weight_step: Int, vocab: Int, depth: Int, frame: Ptr, hidden: Ptr, inner: Int,
+    outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, count: Ptr, order: Ptr,
+    RANK: tl.constexpr,
+) -> None:  # fmt: skip
+    column, every = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS), tl.full((SAMPLE,), True, tl.int1)
+    sample = load_rows(weight, _evenly(vocab) * pitch, column, weight_step, every, depth)
+    common = load_rows(weight, _evenly(vocab // COMMON) * pitch, column, weight_step, every, depth)
+    mean = tl.sum(sample, 0) / SAMPLE
+    sample -= mean[None, :]
+    spread = tl.maximum(tl.sqrt(tl.sum(sample * sample, 0) / SAMPLE), 1e-18)
+    to, inside = frame + column, column < depth
+    tl.store(to + MEAN * depth, mean, inside)
+    tl.store(to + SPREAD * depth, spread, inside)
+    tl.store(to + PEAK * depth, 0.0, inside)
+    tl.store(to + DIRECTIONS * depth, tl.sum(common - mean[None, :], 0) / spread, inside)
+    if RANK == 2:
+        offset = row_offset(tl.load(order + _evenly(tl.load(count))), inner, outer_stride, inner_stride, ALIGN)
+        states = load_rows(hidden, offset, column, step, every, depth)
+        tl.store(to + (DIRECTIONS + 1) * depth, tl.sum(states, 0) * spread, inside)
+
+
+@triton.jit
+def field(frame: Ptr, which: Int, column: Val, depth: Int, outside: tl.constexpr = 0.0) -> Val:
+    return tl.load(frame + which * depth + column, column < depth, outside)
+
+
+@triton.jit
+def _unit(x: Val, least: Val) -> Val:
+    """Zeros for a vector that is too short or too long to have a direction."""
+    square = tl.sum(x * x, 0)
+    return tl.where((square > least) & (square < 1e37), x / tl.sqrt_rn(square), 0.0)
+
+
+@triton.jit
+def directions(frame: Ptr, column: Val, depth: Int, RANK: tl.constexpr) -> tuple[Val, Val]:
+    """They are orthonormal. The second is to be used only at a RANK of 2."""
+    first = _unit(field(frame, DIRECTIONS, column, depth), 1e-30)
+    second = first
+    if RANK == 2:
+        second = _unit(field(frame, DIRECTIONS + 1, column, depth), 1e-30)
+        second = _unit(second - tl.sum(second * first, 0) * first, 1e-4)
+    return first, second
+
+
+def frame_of(p: Problem, packing: Packing, rank: int) -> Tensor:
+    assert p.weight is not None
+    depth = p.weight.shape[1]
+    frame = p.x.new_empty((DIRECTIONS.value + rank, depth), dtype=torch.float32)
+    _frame[(-(-depth // CHANNELS.value),)](
+        p.weight, *p.weight.stride(), p.vocab, depth, frame, *addressing(p.x), packing.scored, packing.order, rank
+    )
+    return frame
+
+
+def rank_of(frame: Tensor) -> int:
+    return len(frame) - int(DIRECTIONS.value)

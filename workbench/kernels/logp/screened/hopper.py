@@ -1,0 +1,51 @@
+"""Launches `csrc/screened_tiles.cu`, the job of tiles.py on Hopper."""
+
+import functools
+import math
+import struct
+
+from workbench.kernels import jit
+from workbench.kernels.logp import hopper as exact
+from workbench.kernels.logp.screened.tiles import Job
+
+WIDTH = exact.BN
+FLAGS = "RANK", "STORE", "ENTROPY", "BIAS", "SOFTCAP"
+ARGUMENTS = struct.Struct("7P 12i 2f")  # `Arguments` in screened_tiles.cu
+
+
+def defines(*flags: int) -> jit.Defines:
+    return *zip(FLAGS, flags, strict=True), *exact.tile_defines(itemsize=1)
+
+
+@functools.cache
+def _kernel(device: int, *flags: int) -> jit.Kernel:
+    return jit.load("screened_tiles", defines(*flags), device, exact.THREADS, exact.SHARED_BYTES)
+
+
+def lost_share(depth: int) -> float:
+    """In FP8, WGMMA cuts each product towards 0 at the 13th bit of the sum. A high logit has more positive products
+    than negative ones, so it shrinks: by about this share at three standard deviations, where the tail's mass is."""
+    return math.sqrt(depth) * 4e-5
+
+
+def run(job: Job) -> None:
+    flags = job.rank, job.partials is None, job.entropy, job.bias, job.softcap is not None
+    kernel, depth = _kernel(job.hidden.device.index, *flags), job.hidden.shape[1]
+    plan = exact.schedule(kernel.device, job.rows, depth, job.tiles)
+    pointers = job.scored, job.records, job.head.terms, job.head.tiles, job.partials, job.by_row, job.by_token
+    arguments = ARGUMENTS.pack(
+        *[0 if tensor is None else tensor.data_ptr() for tensor in pointers],
+        job.first,
+        job.rows,
+        job.padded_rows,
+        job.first_tile,
+        job.tiles,
+        job.part_tiles,
+        0 if job.partials is None else job.partials.shape[1],
+        *[0 if matrix is None else matrix.stride(0) for matrix in (job.head.terms, job.by_row, job.by_token)],
+        depth,
+        plan.band,
+        job.softcap or 1.0,
+        lost_share(depth),
+    )
+    kernel.launch(plan.blocks, plan.cluster, plan.maps(job.hidden, job.head.codes), arguments)

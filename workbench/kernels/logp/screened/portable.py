@@ -1,0 +1,91 @@
+"""The job of tiles.py in portable Triton: a program a tile."""
+
+import triton
+import triton.language as tl
+
+from workbench.kernels.bands import tile_of_program
+from workbench.kernels.fp8.formats import encode_e4m3
+from workbench.kernels.fp8.portable import _operand, card
+from workbench.kernels.launch import Int, Ptr, Val, kernel
+from workbench.kernels.logp.screened import rules
+from workbench.kernels.logp.screened import tiles as fields
+from workbench.kernels.logp.screened.tiles import RECORD, Job, row_slot, token_slot
+from workbench.kernels.logp.softmax import exponential, soft_cap, through_cap
+
+WIDTH = 128
+BM, BN, BK, BAND = map(tl.constexpr, (128, WIDTH, 64, 16))
+MASKED, LARGEST = tl.constexpr(rules.MASKED), tl.constexpr(rules.LARGEST)
+
+
+@triton.jit
+def _reduce(z: Val, record: Ptr, tile: Int, columns: Int, to: Ptr, ENTROPY: tl.constexpr) -> None:
+    column = tl.arange(0, BN)[None, :]
+    target = tl.load(record + fields.TARGET).to(tl.int32, bitcast=True) - tile * 256
+    hit = column == target[:, None]
+    tl.store(record + fields.PICKED, tl.sum(tl.where(hit, z, 0.0), 1), (target >= 0) & (target < 256))
+    z = tl.where(hit | (column >= columns), MASKED, z)
+    z = (z.to(tl.int32, bitcast=True) & ~255 | column).to(tl.float32, bitcast=True)
+    best = tl.max(z, 1)
+    e, x = exponential(z, best[:, None], tl.load(record + fields.SCALE)[:, None])
+    tl.store(to, best)
+    tl.store(to + 1, tl.max(tl.where(z == best[:, None], float("-inf"), z), 1))
+    tl.store(to + 2, tl.sum(e, 1))
+    tl.store(to + 3, tl.sum(e * x, 1) if ENTROPY else 0.0)
+
+
+@triton.jit
+def _gradient(z: Val, record: Ptr, softcap: Val | None, ENTROPY: tl.constexpr) -> Val:
+    e, x = exponential(z, tl.load(record + fields.ORIGIN)[:, None], tl.load(record + fields.SCALE)[:, None])
+    bracket = tl.load(record + fields.CONSTANT)[:, None]
+    if ENTROPY:
+        bracket = bracket + tl.load(record + fields.SLOPE)[:, None] * x
+    return tl.minimum(tl.maximum(through_cap(e * bracket, z, softcap), -LARGEST), LARGEST)
+
+
+@kernel("first", "rows", "first_tile", "tiles", "part_tiles")
+def _screened_tiles(
+    hidden: Ptr, head: Ptr, pitch: Int, depth: Int, terms: Ptr, terms_pitch: Int, tile_records: Ptr, records: Ptr,
+    count: Ptr, first: Int, rows: Int, padded_rows: Int, first_tile: Int, tiles: Int, part_tiles: Int,
+    softcap: Val | None, partials: Ptr | None, all_tiles: Int, by_row: Ptr | None, row_pitch: Int,
+    by_token: Ptr | None, token_pitch: Int, RANK: tl.constexpr, BIAS: tl.constexpr, ENTROPY: tl.constexpr,
+    ENCODING: tl.constexpr,
+) -> None:  # fmt: skip
+    block, tile = tile_of_program(tl.cdiv(rows, BM), tiles, BAND)
+    if block * BM >= tl.load(count) - first:
+        return
+    row, column, k = block * BM + tl.arange(0, BM), tile * BN + tl.arange(0, BN), tl.arange(0, BK)
+    a = hidden + (tile // part_tiles * padded_rows + row_slot(row)).to(tl.int64)[:, None] * pitch + k[None, :]
+    b = head + token_slot(column).to(tl.int64)[None, :] * pitch + k[:, None]
+    z = tl.zeros((BM, BN), tl.float32)
+    for done in range(0, depth, BK):
+        inside = k < depth - done
+        x, y = tl.load(a + done, inside[None, :], 0), tl.load(b + done, inside[:, None], 0)
+        z = tl.dot(_operand(x, ENCODING), _operand(y, ENCODING), z, max_num_imprecise_acc=BK)
+
+    record = records + row * RECORD
+    gain = tl.load(record + fields.GAIN) * tl.load(tile_records + 2 * tile) * (4 if ENCODING == "fnuz" else 1)
+    z = z * gain[:, None] + tl.load(record + fields.OFFSET)[:, None]
+    for term in tl.static_range(RANK + BIAS):
+        values = tl.load(terms + term * terms_pitch + token_slot(column))[None, :]
+        z += values * tl.load(record + fields.ALONG + term)[:, None] if term < RANK else values
+    z = soft_cap(z, softcap)
+
+    if partials is not None:
+        to = partials + (row.to(tl.int64) * all_tiles + first_tile + tile) * 4
+        _reduce(z, record, first_tile + tile, tl.load(tile_records + 2 * tile + 1), to, ENTROPY)
+    else:
+        codes = encode_e4m3(_gradient(z, record, softcap, ENTROPY), ENCODING == "e4m3")
+        if by_row is not None:
+            tl.store(by_row + row.to(tl.int64)[:, None] * row_pitch + column[None, :], codes)
+        if by_token is not None:
+            tl.store(by_token + column.to(tl.int64)[None, :] * token_pitch + row[:, None], codes)
+
+
+def run(job: Job) -> None:
+    (encoding, stages), (codes, terms, tiles) = card(job.hidden.device), job.head
+    _screened_tiles[(-(-job.rows // BM.value) * job.tiles,)](
+        job.hidden, codes, codes.stride(0), codes.shape[1], terms, terms.stride(0), tiles, job.records,
+        job.scored, job.first, job.rows, job.padded_rows, job.first_tile, job.tiles, job.part_tiles,
+        job.softcap, job.partials, 0 if job.partials is None else job.partials.shape[1], *job.stored,
+        job.rank, int(job.bias), job.entropy, encoding, num_warps=8, num_stages=stages,
+    )  # fmt: skip

@@ -1,0 +1,55 @@
+"""The constants of the method, which the back ends share, and what the forward pass keeps."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.kernels.logp.problem import Problem
+
+# Token v is in part v % PARTS. Each part meets its own rounding of the hidden states, and their errors cancel.
+PARTS = 8
+SAMPLE = 256  # rows of the head that stand for all, in its mean and spread
+COMMON = 32  # the first 1 / COMMON of a vocabulary holds the frequent tokens
+HIDDEN_TOP = 384.0  # what a row's largest value is scaled to
+LARGEST = 448.0  # in e4m3
+GOLDEN = 0.6180339887  # its multiples spread evenly, however many are taken
+MASKED = -1e30  # stands for -inf where that would make a NaN
+
+# A logit's standard error is NOISE times the root sum of squares of its products: 2.65% for a rounding to nearest of
+# the head, and twice that variance for the hidden states' dither. FLOOR, in nats, is the rounding of the gradient.
+NOISE, FLOOR = 0.046, 0.04
+SHARED = 0.04  # the share of that error that is taken to be the same for all of a row's tail
+SKEW = 0.15  # times its variance: what noise adds to the tail's mass, less what the choice of the highest takes
+BF16_ERROR = 2**-7 / 12**0.5  # of a logit that is rounded to bf16, over the power of two below it
+
+AIM = 0.02  # a token is kept if its own error would pass this share of the whole row's error in bf16
+HEAVIEST = 2**-9  # or if it has this share of the mass beside the target's
+REACH = 4.0  # or if it is within this many of the worst token's standard errors of the best
+LIMIT = 0.7  # a row is computed exactly if its predicted error passes this share of bf16's
+CAPACITY = 512  # or if it keeps more tokens than this, with its target
+
+# A row's verdict: screened, computed exactly for its entropy's sake, or exactly for everything.
+SCREENED, EXACT_ENTROPY, EXACT = range(3)
+# A row's summary: the verdict; the kept tokens' count; and a bound on the other logits, with their sums against it.
+SUMMARY = 8
+VERDICT, COUNT, CEILING, TOTAL, MOMENT = range(5)
+
+
+class Kept(NamedTuple):
+    """By row. The target comes first."""
+
+    tokens: Tensor  # [rows, CAPACITY], int32
+    logits: Tensor  # [rows, CAPACITY], exact and capped
+    summary: Tensor  # [rows, SUMMARY]
+
+
+def kept_elements(p: Problem) -> int:
+    """The PyTorch back end keeps only a threshold."""
+    return p.rows * (1 if p.backend == "torch" else 2 * CAPACITY + SUMMARY)
+
+
+def kept_views(p: Problem, kept: Tensor | None) -> Kept:
+    assert kept is not None
+    tokens, logits, summary = kept[: kept_elements(p)].split([p.rows * size for size in (CAPACITY, CAPACITY, SUMMARY)])
+    return Kept(tokens.view(torch.int32).view(p.rows, -1), logits.view(p.rows, -1), summary.view(p.rows, -1))

@@ -1,0 +1,91 @@
+"""The matrix job that screening gives a GPU back end: tiles of FP8 logits, each reduced or stored as its gradient.
+
+A logit is `cap(sum * GAIN * the tile's gain + OFFSET + ALONG . terms + bias)`, with the fields of its row's record.
+- `partials` gets, for each row and tile: the two highest logits, with their columns in their last 8 bits, and the total
+  and moment of all against the first. The target stays out, and goes to the record's PICKED.
+- Otherwise, with x = (z - ORIGIN) * SCALE, `by_row` and `by_token` get 2^x (CONSTANT + SLOPE x) times the cap's slope.
+Every buffer is padded to whole tiles and blocks of ROWS, and what lies in the padding may be anything.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from workbench.kernels import backends
+from workbench.kernels.launch import Val
+from workbench.kernels.logp.workspace import ROWS, round_up
+
+RECORD = tl.constexpr(16)  # floats a row: `Row` in csrc/screened_tiles.cu
+GAIN, OFFSET, ALONG, _, SCALE, ORIGIN, CONSTANT, SLOPE, TARGET, PICKED = map(tl.constexpr, range(10))
+# Beyond the job's: the standard error of a usual logit and of the worst; the factor that the stored gradient lacks,
+# and that gradient's sum.
+USUAL, WORST, FACTOR, TAIL = map(tl.constexpr, range(10, 14))
+
+
+class Head(NamedTuple):
+    """Some tiles of the head, by slot."""
+
+    codes: Tensor  # [tiles * width, H], e4m3
+    terms: Tensor  # [rank, and 1 for a bias; tiles * width]
+    tiles: Tensor  # [tiles, 2]: the gain, and the count of tokens
+
+
+class Job(NamedTuple):
+    hidden: Tensor  # [parts * padded rows, H], e4m3, by slot
+    head: Head
+    records: Tensor  # [padded rows, RECORD]. TARGET holds the integer `tile * 256 + column`
+    scored: Tensor  # [1]: the count of rows, of which this job's start at `first`
+    first: int
+    rows: int
+    tiles: int
+    part_tiles: int  # that meet one copy of the hidden states
+    rank: int
+    softcap: float | None
+    entropy: bool
+    first_tile: int = 0
+    partials: Tensor | None = None  # [padded rows, all tiles, 4]
+    by_row: Tensor | None = None  # [padded rows, tiles * width], e4m3
+    by_token: Tensor | None = None  # its transpose
+
+    @property
+    def padded_rows(self) -> int:
+        return round_up(self.rows, ROWS)
+
+    @property
+    def stored(self) -> tuple[Tensor | int | None, ...]:
+        """`by_row` and `by_token`, each followed by its pitch."""
+        return tuple(x for out in (self.by_row, self.by_token) for x in (out, 0 if out is None else out.stride(0)))
+
+    @property
+    def bias(self) -> bool:
+        return len(self.head.terms) > self.rank
+
+
+class Backend(Protocol):
+    WIDTH: int  # tokens a tile
+
+    def run(self, job: Job) -> None: ...
+
+
+def backend_named(name: str) -> Backend:
+    return backends.module("logp.screened.hopper" if name == "hopper" else "logp.screened.portable")  # type: ignore[return-value]
+
+
+def empty_codes(like: Tensor, rows: int, columns: int) -> Tensor:
+    """Bytes, with each row on a cache line."""
+    return like.new_empty_strided((rows, columns), (round_up(columns, 128), 1), dtype=torch.uint8)
+
+
+@triton.jit
+def row_slot(row: Val) -> Val:
+    """Where a row lies in its operand, so that WGMMA gives a lane four adjacent ones."""
+    return row & ~127 | (row & 2) << 5 | (row & 96) >> 1 | (row & 1) << 3 | (row & 28) >> 2
+
+
+@triton.jit
+def token_slot(column: Val) -> Val:
+    """The same for 16 adjacent tokens."""
+    return column & ~62 | (column & 14) << 2 | (column & 48) >> 3
