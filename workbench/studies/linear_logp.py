@@ -16,7 +16,7 @@ from workbench.measure.counts import gemm_flops
 from workbench.measure.study import Case, Contender, Study, Unavailable, Work
 from workbench.studies import parameters, peers
 
-KERNEL_FILES = *sources.SHARED, "logp/*.py", "csrc/logp_tiles.cu"
+KERNEL_FILES = *sources.SHARED, "logp/*.py", "csrc/logp_*"
 PARAMETERS = dict.fromkeys(("vocab", "hidden", "tokens", "batch", "sequence", "sweep"), parameters.sizes) | {
     "dtype": parameters.dtype
 }

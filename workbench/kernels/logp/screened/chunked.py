@@ -26,6 +26,10 @@ def _power_below(x: Tensor) -> Tensor:
     return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
+def _relative_error(variance: Tensor) -> Tensor:
+    return (variance + rules.FLOOR**2).sqrt() * (2 * variance).exp()
+
+
 class _Operands:
     """The head and the hidden states in FP8, and what is multiplied in fp32."""
 
@@ -67,7 +71,8 @@ class _Operands:
 
 def _thresholds(o: _Operands, rows: Rows, slab: slice) -> Tensor:
     """A row's least logit to keep: -inf for a row that is computed exactly."""
-    z, target, temperature = o.logits(slab, slice(None)), rows.target[slab, None], rows.temperature[slab]
+    rows = Rows(*(None if field is None else field[slab] for field in rows))  # type: ignore[arg-type]
+    z, target, temperature = o.logits(slab, slice(None)), rows.target[:, None], rows.temperature
     picked, worst = z.gather(1, target), o.worst[slab, None]
     z.scatter_(1, target, rules.MASKED).clamp_(min=rules.MASKED)
     top = z.amax(1, keepdim=True)
@@ -81,15 +86,22 @@ def _thresholds(o: _Operands, rows: Rows, slab: slice) -> Tensor:
     in_bf16 = total(error.square()) + (picked_error * others).square()
 
     variance = (o.usual[slab, None] / temperature).square()
-    noise = (variance + rules.FLOOR**2).sqrt() * (2 * variance).exp()
-    least = (rules.AIM * in_bf16.sqrt() / noise).minimum(rules.HEAVIEST * others)
+    least = (rules.AIM * in_bf16.sqrt() / _relative_error(variance)).minimum(rules.HEAVIEST * others)
     threshold = top + (least.log() * temperature).minimum(-rules.REACH * worst)
-    tail, shared = mass * (z < threshold), rules.SHARED * noise + rules.SKEW * variance
+    kept = z >= threshold.clamp_(min=rules.MASKED / 2)
+    tail, count = mass * ~kept, total(kept).clamp_(min=1)
+    gap = 1 - rules.GAP * total(mass * (kept & (z < threshold + temperature))) / total(tail).clamp_(min=1e-30)
+
+    residual = (torch.cat([chunk.z for chunk in chunks(o.p, rows)], 1) - z).where(kept, 0) / temperature
+    drift = (total(residual).abs() / count - 3 * (variance / count).sqrt()).relu()
+    variance = variance.maximum(total(residual.square()) / count)
+    noise = _relative_error(variance)
+    shared = rules.SHARED * noise + gap.relu() * (rules.CROWDED * noise + variance / 2) + drift
 
     def within(effect: Tensor, allowed: Tensor) -> Tensor:
         return noise.square() * total(effect.square()) + (shared * total(effect)).square() <= rules.LIMIT**2 * allowed
 
-    fine = within(tail, in_bf16) & (total(z >= threshold) < rules.CAPACITY) & worst.isfinite()
+    fine = within(tail, in_bf16) & (count < rules.CAPACITY) & worst.isfinite()
     if o.p.entropy:
         moment = total(mass * x)
         x -= moment * (1 - chance) / others + chance * picked_x

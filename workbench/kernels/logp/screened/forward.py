@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench.kernels.launch import Int, Ptr, kernel
-from workbench.kernels.logp import dispatch, workspace
+from workbench.kernels.logp import dispatch
 from workbench.kernels.logp.problem import Problem, Scores
 from workbench.kernels.logp.rows import pack
 from workbench.kernels.logp.screened import operands

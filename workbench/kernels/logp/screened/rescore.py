@@ -17,7 +17,8 @@ from workbench.kernels.logp.screened.tiles import RECORD
 from workbench.kernels.logp.softmax import LN2, exponential, finish_row, rebase, row_offset, soft_cap
 
 PARTS, MASKED, CAPACITY = map(tl.constexpr, (rules.PARTS, rules.MASKED, rules.CAPACITY))
-FLOOR, SHARED, SKEW, BF16_ERROR = map(tl.constexpr, (rules.FLOOR, rules.SHARED, rules.SKEW, rules.BF16_ERROR))
+FLOOR, SHARED, BF16_ERROR = map(tl.constexpr, (rules.FLOOR, rules.SHARED, rules.BF16_ERROR))
+GAP, CROWDED = tl.constexpr(rules.GAP), tl.constexpr(rules.CROWDED)
 AIM, HEAVIEST, REACH, LIMIT = map(tl.constexpr, (rules.AIM, rules.HEAVIEST, rules.REACH, rules.LIMIT))
 SCREENED, EXACT_ENTROPY, EXACT = map(tl.constexpr, (rules.SCREENED, rules.EXACT_ENTROPY, rules.EXACT))
 SUMMARY, VERDICT, COUNT = map(tl.constexpr, (rules.SUMMARY, rules.VERDICT, rules.COUNT))
@@ -47,7 +48,8 @@ def _choose(
     partials: Ptr, tiles: Int, record: Ptr, tokens: Ptr, logits: Ptr, ENTROPY: tl.constexpr, TILES: tl.constexpr
 ) -> tuple[Val, ...]:
     """Lists the tokens from place 1 on, with their FP8 logits. Returns the count with the target; the tail's ceiling,
-    total and moment; and for the scores and the entropy, the error that a unit of noise gives, by tile and shared."""
+    total and moment; for the scores and the entropy, the error that a unit of noise gives, by tile and shared; and
+    from 0 to 1, how much of a gap lies above the tail."""
     tile = tl.arange(0, TILES)
     quads = tl.load(partials + tile[:, None] * 4 + tl.arange(0, 4)[None, :], (tile < tiles)[:, None], 0.0)
     even, odd = tl.split(quads.reshape(TILES, 2, 2))
@@ -90,17 +92,20 @@ def _choose(
         by_tile = tl.sum(_square(tail_moments - mean * tails), 0)
         errors = errors[0], errors[1], by_tile / in_bf16, _square(tail_moment - mean * tail) / in_bf16
 
+    edge = threshold + 1 / (LN2 * scale)
+    near = tl.sum(tl.where(best < edge, first_mass, 0.0) + tl.where(second < edge, second_mass, 0.0), 0)
+    gap = tl.maximum(1 - GAP * near / tl.maximum(tail, 1e-30), 0.0)
     highest = tl.max(tl.minimum(tl.where(keep_first, tl.exp2(second_x), tl.exp2(first_x)), tails), 0)
     ceiling = top + tl.log2(tl.maximum(highest, 2.0**-40)) / scale
     tail, tail_moment = rebase(top, tail, tail_moment, ceiling, scale)
-    return 1 + tl.sum(kept, 0), ceiling, tail, tail_moment, errors
+    return 1 + tl.sum(kept, 0), ceiling, tail, tail_moment, errors, gap
 
 
 @triton.jit
-def _verdict(errors: tuple[Val, ...], variance: Val, drift: Val) -> Val:
+def _verdict(errors: tuple[Val, ...], gap: Val, variance: Val, drift: Val) -> Val:
     """A NaN anywhere makes the row exact."""
     noise = _relative_error(variance)
-    shared = SHARED * noise + SKEW * variance + drift
+    shared = SHARED * noise + gap * (CROWDED * noise + variance / 2) + drift
     scores = _square(noise) * errors[0] + _square(shared) * errors[1] <= LIMIT * LIMIT
     entropy = _square(noise) * errors[2] + _square(shared) * errors[3] <= LIMIT * LIMIT
     return tl.where(scores, tl.where(entropy, SCREENED, EXACT_ENTROPY), EXACT)
@@ -145,12 +150,12 @@ def _rescore(
             tl.store(entropy + row, blank)
     else:
         tl.store(tokens, target)
-        count, ceiling, tail, moment, errors = _choose(
+        count, ceiling, tail, moment, errors, gap = _choose(
             partials + here * tiles * 4, tiles, record, tokens, logits, entropy is not None, TILES
         )
         scale, worst = tl.load(record + fields.SCALE), tl.load(record + fields.WORST)
         variance = _square(tl.load(record + fields.USUAL) * scale * LN2)
-        verdict = tl.where((count <= CAPACITY) & (worst < float("inf")), _verdict(errors, variance, 0.0), EXACT)
+        verdict = tl.where((count <= CAPACITY) & (worst < float("inf")), _verdict(errors, gap, variance, 0.0), EXACT)
         if verdict != EXACT:
             place = tl.arange(0, CAPACITY)
             other = (place > 0) & (place < count)
@@ -168,7 +173,7 @@ def _rescore(
             residual, shown = tl.where(other, z - rough, 0.0) * (scale * LN2), tl.maximum(count - 1, 1).to(tl.float32)
             drift = tl.maximum(tl.abs(tl.sum(residual, 0)) / shown - 3 * tl.sqrt(variance / shown), 0.0)
             seen = tl.sum(_square(residual), 0) / shown
-            verdict = _verdict(errors, tl.where(seen < variance, variance, seen), drift)
+            verdict = _verdict(errors, gap, tl.where(seen < variance, variance, seen), drift)
 
             top = tl.maximum(tl.max(z, 0), ceiling)
             (e, x), rest = exponential(z, top, scale), rebase(ceiling, tail, moment, top, scale)

@@ -19,8 +19,11 @@ MASKED = -1e30  # stands for -inf where that would make a NaN
 # A logit's standard error is NOISE times the root sum of squares of its products: 2.65% for a rounding to nearest of
 # the head, and twice that variance for the hidden states' dither. FLOOR, in nats, is the rounding of the gradient.
 NOISE, FLOOR = 0.046, 0.04
-SHARED = 0.04  # the share of that error that is taken to be the same for all of a row's tail
-SKEW = 0.15  # times its variance: what noise adds to the tail's mass, less what the choice of the highest takes
+SHARED = 0.03  # the share of that error that is taken to be the same for all of a row's tail
+# Noise adds half its variance to the tail's mass, and keeping the tokens that it lifts over the threshold takes that
+# away again. Not so beneath a gap, where the nat above the threshold has under 1 / GAP of the tail's mass. The tail
+# may then also be copies of one token, which share CROWDED more.
+GAP, CROWDED = 3.0, 0.05
 BF16_ERROR = 2**-7 / 12**0.5  # of a logit that is rounded to bf16, over the power of two below it
 
 AIM = 0.02  # a token is kept if its own error would pass this share of the whole row's error in bf16

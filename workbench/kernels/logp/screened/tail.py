@@ -92,8 +92,8 @@ class Tail:
         listed = operands.Tokens(tokens.start, tiles, tiles, PARTS * self.backend.WIDTH, PARTS, seed)
         operands.round_head(self.p, self.frame, listed, self.head)
         job = Job(
-            self.hidden, self.head, self.records[rows.start :], self.packing.scored, rows.start, len(rows), tiles, tiles,
-            2, self.p.softcap, self.p.entropy, by_row=self.by_row, by_token=self.by_token,
+            self.hidden, self.head, self.records[rows.start :], self.packing.scored, rows.start, len(rows), tiles,
+            tiles, 2, self.p.softcap, self.p.entropy, by_row=self.by_row, by_token=self.by_token,
         )  # fmt: skip
         self.backend.run(job)
         clear_kept(self.entries, job, tokens)
