@@ -10,6 +10,7 @@ import torch
 
 import workbench as wb
 from workbench.kernels.logp import dispatch
+from workbench.kernels.logp.screened import backward as screened_backward
 from workbench.kernels.read import read
 from workbench.studies import offline
 
@@ -31,6 +32,17 @@ def log_probabilities(rows, dtype, every_option):
     scores = dispatch.forward(problem)
     with torch.no_grad():
         dispatch.backward(problem, scores.stats, scores.kept, dispatch.Upstream(scores.logp, None), [True] * 3, None)
+
+
+def screened(rows, dtype, every_option):
+    hidden, weight, bias = (torch.zeros(s, dtype=dtype, requires_grad=True) for s in ((rows, 64), (4001, 64), 4001))
+    target = torch.zeros(rows + 1, dtype=torch.int64)[rows % 2 :][:rows]
+    options = {"bias": bias, "temperature": torch.ones(rows), "softcap": 30.0, "entropy": True} if every_option else {}
+    screened_backward.counts = lambda *_: [rows // 4, rows - rows // 4, 31 * rows]  # no kernel has run to count them
+    result = wb.linear_logp(
+        hidden, weight, target, workspace=1 << 20, precision="screened", backend="triton", **options
+    )
+    (sum(result) if every_option else result).sum().backward()
 
 
 def sampling(rows, dtype, every_option):
@@ -69,7 +81,7 @@ def main(name, dtype):
     offline.stand_in(name, report)
     for rows in 20, 1, 16, 257, 700, 2048:  # from 700 on, the exponentials outgrow the workspace
         for every_option in False, True:
-            for family in log_probabilities, sampling, fp8, attention:
+            for family in log_probabilities, screened, sampling, fp8, attention:
                 family(rows, getattr(torch, dtype), every_option)
 
 

@@ -11,6 +11,7 @@ from workbench.kernels.expect import FLOATS
 from workbench.kernels.fp8 import hopper as fp8
 from workbench.kernels.fp8 import tiles
 from workbench.kernels.logp import hopper
+from workbench.kernels.logp.screened import hopper as screened
 from workbench.kernels.sampling import hopper as sampler
 
 FORWARD = hopper.defines(True, True, False, False, False, False, False)
@@ -22,6 +23,14 @@ def test_logp_tiles_compiles_to_asynchronous_products(reduce, store, logits):
         _, report = jit.compile_cubin("logp_tiles", hopper.defines(bf16, reduce, store, logits, entropy, bias, softcap))
         assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256  # a few, in the hidden epilogue
         assert "Performance Loss" not in report and "warning" not in report  # such as WGMMAs that were serialised
+
+
+@pytest.mark.parametrize(("rank", "store"), [(1, 0), (2, 1)])
+def test_screened_tiles_compiles_to_asynchronous_products(rank, store):
+    for options in itertools.product([0, 1], repeat=3):
+        _, report = jit.compile_cubin("screened_tiles", screened.defines(rank, store, *options))
+        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256
+        assert "Performance Loss" not in report and "warning" not in report
 
 
 ANY_FILTER = 1, 1, 1, 1, 1

@@ -1,13 +1,17 @@
 """The comparison of log-probabilities and their gradients with fp64."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import workbench as wb
-from tests.kernels.paths import assert_within, fp32
+from tests.kernels.paths import assert_within, bf16, fp32
 from workbench.kernels.logp import reference
+from workbench.studies import softmaxes
 
+fp64 = torch.float64
 # Recomputed in blocks of rows and columns, and kept whole.
 each_workspace = pytest.mark.parametrize("workspace", [0, 1 << 30], ids=["recomputed", "kept"])
 
@@ -57,3 +61,34 @@ def assert_right(path, x, weight, target, bias=None, *, call=None, atol=1e-4, **
     assert_within(weight.grad, of_z.T @ rows, error.T @ rows.abs() + floor)
     if bias is not None:
         assert_within(bias.grad, of_z.sum(0), error.sum(0) + floor)
+
+
+def shaped(path, softmax=softmaxes.PEAKED, rows=None, depth=None, vocab=None):
+    """hidden, weight and target, with values that bf16 holds. The interpreter gets small ones."""
+    sizes = (
+        (300, 512, 32_771) if path.device == "cuda" else (64, 256, 8195) if path.backend == "torch" else (8, 64, 3001)
+    )
+    tokens, hidden, vocab = (given or size for given, size in zip((rows, depth, vocab), sizes, strict=True))
+    case = {"tokens": tokens, "hidden": hidden, "vocab": vocab, "dtype": "bfloat16", "softmax": softmax}
+    hidden, weight, target = softmaxes.inputs(case, torch.device(path.device))
+    return hidden.to(path.dtype), weight.to(path.dtype), target
+
+
+def assert_screened(path, share, hidden, weight, target, bias=None, *, call=wb.linear_logp, workspace=None, **options):
+    """Each screened result and gradient has at most this share of eager bf16's rms error, beside its own rounding."""
+    grads = [upstream(target) for _ in range(1 + options.get("entropy", False))]
+
+    def results(function, *head, **more):
+        inputs = leaves(*head)
+        scores = as_tuple(function(*inputs[:2], target, inputs[2], **options, **more))
+        torch.autograd.backward(scores, [grad.to(score.dtype) for grad, score in zip(grads, scores, strict=True)])
+        return *(score.detach() for score in scores), *(x.grad for x in inputs if x is not None)
+
+    ours = results(call, hidden, weight, bias, precision="screened", workspace=workspace, backend=path.backend)
+    head = hidden.masked_fill(target[..., None] == -100, 0), weight, bias
+    exact, eager = (results(reference.linear_logp, *(x if x is None else x.to(t) for x in head)) for t in (fp64, bf16))
+    errors = [
+        [float((x - truth).norm()) for x in (a, b, truth.to(a.dtype))]
+        for a, b, truth in zip(ours, eager, exact, strict=True)
+    ]
+    assert all(a <= math.hypot(share * b, 1.5 * rounding) + 1e-5 for a, b, rounding in errors), errors

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import workbench as wb
 from tests import ranks
-from tests.kernels.logp.oracle import assert_right, leaves
+from tests.kernels.logp.oracle import assert_right, assert_screened, leaves, shaped
 from tests.kernels.paths import Path, bf16, compiled, fp32, param
 from workbench.measure.timers import capture
 
@@ -200,6 +200,12 @@ def on_a_compiled_call(path):
     call = split(function=compiled(wb.linear_logp, path))
     for rows in 20, 30, 33:
         assert_right(path, *head(path, rows=rows), call=call, entropy=True)
+
+
+def on_screening(path):
+    hidden, weight, target = shaped(path)
+    target[5::7] = -100
+    assert_screened(path, 0.5, hidden, weight, target, call=split(len(weight) // 3), entropy=True)
 
 
 def on_a_dtensor(path):

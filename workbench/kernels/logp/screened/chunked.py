@@ -49,8 +49,9 @@ class _Operands:
             x.addr_(self.terms[tokens], direction, alpha=-1)
             self.head[tokens], peak = x / self.gains[tokens, None], peak.maximum(x.abs().amax(0))
 
-        self.offset, self.along = hidden @ mean, hidden * spread @ direction
-        x = (hidden * spread).addr_(self.along, direction, alpha=-1)
+        # Row by row: the dither follows the last bits, which in a matrix product would depend on the batch.
+        self.offset, self.along = hidden @ mean, (hidden * spread * direction).sum(1)
+        x = hidden * spread - self.along[:, None] * direction
         self.usual = rules.NOISE * x.norm(dim=1)
         self.worst = rules.NOISE * (x * peak.where(peak <= rules.LARGEST, torch.inf)).norm(dim=1)
         self.gain = x.abs().amax(1, keepdim=True).clamp(min=1e-30) / rules.HIDDEN_TOP

@@ -115,8 +115,8 @@ def _round_hidden(
         tile = residue % PARTS * part_tiles + residue // PARTS
         tl.store(record + fields.TARGET, (tile * 256 + column).to(tl.float32, bitcast=True))
         worst = x * tl.where(peak <= LARGEST, peak, float("inf"))
-        tl.store(record + fields.USUAL, NOISE * tl.sqrt(tl.sum(x * x, 0)))
-        tl.store(record + fields.WORST, NOISE * tl.sqrt(tl.sum(worst * worst, 0)))
+        tl.store(record + fields.USUAL, tl.sqrt(tl.sum(x * x, 0)) * NOISE)
+        tl.store(record + fields.WORST, tl.sqrt(tl.sum(worst * worst, 0)) * NOISE)
 
     x *= 1 / gain
     bits = x.to(tl.int32, bitcast=True)

@@ -34,7 +34,7 @@ def _square(x: Val) -> Val:
 @triton.jit
 def _bf16_error(z: Val, scale: Val) -> Val:
     """In nats."""
-    return (z.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * (BF16_ERROR * LN2 * scale)
+    return (z.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * scale * (BF16_ERROR * LN2)
 
 
 @triton.jit
@@ -66,8 +66,8 @@ def _choose(
     in_bf16 = tl.sum(_square(first_error) + _square(second_error), 0) + _square(picked_error * others)
 
     noise = _relative_error(_square(tl.load(record + fields.USUAL) * scale * LN2))
-    least = tl.minimum(AIM * tl.sqrt(in_bf16) / noise, HEAVIEST * others)
-    threshold = top + tl.minimum(tl.log2(least) / scale, -REACH * tl.load(record + fields.WORST))
+    least = tl.minimum(tl.sqrt(in_bf16) * AIM / noise, others * HEAVIEST)
+    threshold = top + tl.minimum(tl.log2(least) / scale, tl.load(record + fields.WORST) * -REACH)
     threshold = tl.where(threshold > MASKED / 2, threshold, MASKED / 2)
     keep_first, keep_second = best >= threshold, second >= threshold
     kept = keep_first.to(tl.int32) + keep_second.to(tl.int32)
@@ -92,9 +92,9 @@ def _choose(
         by_tile = tl.sum(_square(tail_moments - mean * tails), 0)
         errors = errors[0], errors[1], by_tile / in_bf16, _square(tail_moment - mean * tail) / in_bf16
 
-    edge = threshold + 1 / (LN2 * scale)
+    edge = threshold + 1 / (scale * LN2)
     near = tl.sum(tl.where(best < edge, first_mass, 0.0) + tl.where(second < edge, second_mass, 0.0), 0)
-    gap = tl.maximum(1 - GAP * near / tl.maximum(tail, 1e-30), 0.0)
+    gap = tl.maximum(1 - near * GAP / tl.maximum(tail, 1e-30), 0.0)
     highest = tl.max(tl.minimum(tl.where(keep_first, tl.exp2(second_x), tl.exp2(first_x)), tails), 0)
     ceiling = top + tl.log2(tl.maximum(highest, 2.0**-40)) / scale
     tail, tail_moment = rebase(top, tail, tail_moment, ceiling, scale)
@@ -105,7 +105,7 @@ def _choose(
 def _verdict(errors: tuple[Val, ...], gap: Val, variance: Val, drift: Val) -> Val:
     """A NaN anywhere makes the row exact."""
     noise = _relative_error(variance)
-    shared = SHARED * noise + gap * (CROWDED * noise + variance / 2) + drift
+    shared = noise * SHARED + gap * (noise * CROWDED + variance / 2) + drift
     scores = _square(noise) * errors[0] + _square(shared) * errors[1] <= LIMIT * LIMIT
     entropy = _square(noise) * errors[2] + _square(shared) * errors[3] <= LIMIT * LIMIT
     return tl.where(scores, tl.where(entropy, SCREENED, EXACT_ENTROPY), EXACT)
