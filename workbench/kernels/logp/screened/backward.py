@@ -42,7 +42,7 @@ def backward(
     screened, ends = sizes > 0, sizes.cumsum(0, dtype=torch.int64)
     p = p._replace(entropy=upstream.entropy is not None)
     failed, packing = exact_part(p, target.where(exact, -1)), pack(exact_part(p, target.where(screened, -1)))
-    frame, records = frame_of(p, packing, rank=2), operands.empty_records(stats, p.rows)
+    frame, records = frame_of(p, packing, rank=2), operands.blank_records(stats, p.rows)
     of_x, of_weight, of_bias = gradients
     sums = gradients._replace(bias=None if of_bias is None else stats.new_zeros(p.vocab))
 
@@ -50,15 +50,15 @@ def backward(
     if exact_rows:
         dispatch.run_here("backward", failed, stats, None, upstream, sums, exact_rows)
     else:
-        for gradient, written in (of_x, rows == p.rows), (of_weight, rows > 0):
-            if gradient is not None and not written:
+        for gradient in of_x, of_weight:
+            if gradient is not None:
                 gradient.zero_()
     if rows:
         e = entries(p, packing, stats, upstream, kept, ends, rows, listed, records)
         tail = Tail(backend, p, packing, frame, records, e, rows, sums)
         for first in range(0, rows, tail.slab):
             slab = range(rows)[first : first + tail.slab]
-            hidden_sums = tail.run(slab, add=exact_rows + first > 0)
+            hidden_sums = tail.run(slab)
             if of_x is not None and hidden_sums is not None:
                 finish_hidden(p, packing, slab, e, kept, records, frame, hidden_sums, of_x)
         del tail, hidden_sums

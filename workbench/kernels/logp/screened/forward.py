@@ -54,7 +54,7 @@ def _screen(backend: Backend, p: Problem, scores: Scores) -> Tensor:
     at_once = even_parts(PARTS, (p.workspace - 16 * tiles * slab) // part_bytes, 1)
 
     head = operands.empty_head(p, frame, at_once * part_tiles, backend.WIDTH)
-    hidden, records = empty_codes(frame, at_once * slab, depth), operands.empty_records(frame, slab)
+    hidden, records = empty_codes(frame, at_once * slab, depth), operands.blank_records(frame, slab)
     partials, unscreened = frame.new_empty((slab, tiles, 4)), frame.new_empty(p.rows, dtype=torch.int32)
     for first in range(0, p.rows, slab):
         rows = range(p.rows)[first : first + slab]

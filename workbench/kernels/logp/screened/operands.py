@@ -161,5 +161,6 @@ def round_hidden(
     )  # fmt: skip
 
 
-def empty_records(like: Tensor, rows: int) -> Tensor:
-    return like.new_empty((round_up(rows, ROWS), RECORD.value), dtype=torch.float32)
+def blank_records(like: Tensor, rows: int) -> Tensor:
+    """A row that stays blank has a gradient of 0."""
+    return like.new_zeros((round_up(rows, ROWS), RECORD.value), dtype=torch.float32)

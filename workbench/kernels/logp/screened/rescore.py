@@ -53,10 +53,12 @@ def _choose(
     tile = tl.arange(0, TILES)
     quads = tl.load(partials + tile[:, None] * 4 + tl.arange(0, 4)[None, :], (tile < tiles)[:, None], 0.0)
     even, odd = tl.split(quads.reshape(TILES, 2, 2))
-    (best, totals), (second, moments) = tl.split(even), tl.split(odd)
+    best, totals = tl.split(even)
+    second, moments = tl.split(odd)
     best, second = tl.where(tile < tiles, best, MASKED), tl.where(tile < tiles, second, MASKED)
     scale, top = tl.load(record + fields.SCALE), tl.max(best, 0)
-    (first_mass, first_x), (second_mass, second_x) = exponential(best, top, scale), exponential(second, top, scale)
+    first_mass, first_x = exponential(best, top, scale)
+    second_mass, second_x = exponential(second, top, scale)
     totals, moments = rebase(best, totals, moments, top, scale)
     others, picked = tl.sum(totals, 0), tl.load(record + fields.PICKED)
     picked_x = (picked - top) * scale
@@ -102,7 +104,7 @@ def _choose(
 
 
 @triton.jit
-def _verdict(errors: tuple[Val, ...], gap: Val, variance: Val, drift: Val) -> Val:
+def _verdict(errors: Val, gap: Val, variance: Val, drift: Val) -> Val:
     """A NaN anywhere makes the row exact."""
     noise = _relative_error(variance)
     shared = noise * SHARED + gap * (noise * CROWDED + variance / 2) + drift
@@ -176,7 +178,8 @@ def _rescore(
             verdict = _verdict(errors, gap, tl.where(seen < variance, variance, seen), drift)
 
             top = tl.maximum(tl.max(z, 0), ceiling)
-            (e, x), rest = exponential(z, top, scale), rebase(ceiling, tail, moment, top, scale)
+            e, x = exponential(z, top, scale)
+            rest = rebase(ceiling, tail, moment, top, scale)
             sums = top, tl.sum(e, 0) + rest[0], tl.sum(e * x, 0) + rest[1]
             finish_row(*sums, tl.load(logits), scale, row >= 0, 0.0, row, row >= 0, logp, entropy, stats)
         tl.store(summary + row.to(tl.int64) * SUMMARY + CEILING, ceiling)

@@ -26,6 +26,7 @@ from workbench.kernels.logp.workspace import ROWS, even_parts, round_up
 SLAB = 16_384  # rows. More would leave a block too few columns
 GROUP, CHANNELS, LARGEST = tl.constexpr(128), tl.constexpr(64), tl.constexpr(rules.LARGEST)
 STEP = 384  # blocks are multiples of this, which a group and each back end's tile divide
+ALIGNED = 16  # a product's depth is padded to this with zeros, so that one compiled kernel serves every count
 
 
 @kernel("lowest", "columns", "seed", "scales_pitch")
@@ -40,8 +41,9 @@ def _transpose_head(
     if CENTRED:
         x -= field(frame, MEAN, channel, depth)[None, :]
     x *= (1 / (field(frame, SPREAD, channel, depth, 1.0) * gain))[None, :]
+    x = tl.where((column < columns)[:, None], tl.minimum(tl.maximum(x, -LARGEST), LARGEST), 0.0)
     to = codes + channel.to(tl.int64)[None, :] * codes_pitch + column[:, None]
-    tl.store(to, encode_e4m3(tl.minimum(tl.maximum(x, -LARGEST), LARGEST), NATIVE), (channel < depth)[None, :])
+    tl.store(to, encode_e4m3(x, NATIVE), (channel < depth)[None, :])
     tl.store(scales + tl.program_id(0) * CHANNELS // GROUP * scales_pitch + group, gain)
 
 
@@ -69,7 +71,7 @@ class Tail:
         column_bytes = (by_row + by_token) * self.slab + (1 + by_row) * depth
         self.width = width = even_parts(-(-p.vocab // PARTS), p.workspace // column_bytes, STEP)
         self.head = operands.empty_head(p, frame, width // self.backend.WIDTH, self.backend.WIDTH)
-        self.hidden = empty_codes(frame, self.slab, depth)
+        self.hidden = empty_codes(frame, self.slab, depth).zero_()
         self.by_row = empty_codes(frame, self.slab, width) if by_row else None
         self.by_token = empty_codes(frame, width, self.slab) if by_token else None
         self.transposed = empty_codes(frame, depth, width if by_row else 0)
@@ -77,12 +79,12 @@ class Tail:
         self.ones = frame.new_ones(self.slab * width // GROUP.value)
         self.factors = records[:, FACTOR.value].contiguous()
 
-    def product(self, block: Tensor, b: Tensor, b_scales: Tensor, out: Tensor, add: bool) -> None:
-        """out (+)= block @ b.T"""
+    def product(self, block: Tensor, b: Tensor, b_scales: Tensor, out: Tensor) -> None:
+        """out += block @ b.T"""
         shape = len(block), groups_in(block.shape[1])
         ones = self.ones.as_strided(shape, (1, round_up(len(block), 4)))
         to = out.float() if out.dtype == torch.float16 else out
-        fp8.multiply(block.view(E4M3), ones, b.view(E4M3), b_scales, to, to.dtype, add, self.name)
+        fp8.multiply(block.view(E4M3), ones, b.view(E4M3), b_scales, to, to.dtype, True, self.name)
         if to is not out:
             out.copy_(to)
 
@@ -107,17 +109,18 @@ class Tail:
             self.transposed, self.transposed.stride(0), self.gains, self.gains.stride(0), self.p.softcap is None, PARTS,
             operands.native(sums),
         )  # fmt: skip
-        block = self.by_row[: len(rows), : len(tokens)]
-        self.product(block, self.transposed[:, : len(tokens)], self.gains[:, :groups], sums, add=True)
+        columns = round_up(len(tokens), ALIGNED)
+        self.product(self.by_row[: len(rows), :columns], self.transposed[:, :columns], self.gains[:, :groups], sums)
 
     def weighted_hidden(self, rows: range) -> tuple[Tensor, Tensor]:
         """Transposed, times their factors, which fp16 lacks the range for."""
-        states = padded(self.p.x if self.p.x.dtype != torch.float16 else self.frame, len(rows), self.frame.shape[1])
+        like = self.frame if self.p.x.dtype == torch.float16 else self.p.x
+        states = padded(like, round_up(len(rows), ALIGNED), self.frame.shape[1])
         gather(self.p, self.packing, states, rows.start, self.factors)
         return fp8.quantize(states.T, GROUP.value, False, "triton")
 
-    def run(self, rows: range, add: bool) -> Tensor | None:
-        """Writes or adds to the gradient of the head. Returns the hidden gradient's sums, in the frame's units."""
+    def run(self, rows: range) -> Tensor | None:
+        """Adds to the gradient of the head. Returns the hidden gradient's sums, in the frame's units."""
         p, (of_hidden, of_weight, of_bias) = self.p, self.gradients
         weighted = None if of_weight is None else self.weighted_hidden(rows)
         sums = None if of_hidden is None else self.frame.new_zeros((len(rows), self.frame.shape[1]))
@@ -133,7 +136,7 @@ class Tail:
                     self.hidden_sums(rows, tokens, sums)
                 if by_token is not None and of_weight is not None and weighted is not None:
                     out = of_weight[tokens.start : tokens.stop : PARTS]
-                    self.product(by_token[: len(tokens), : len(rows)], *weighted, out, add)
+                    self.product(by_token[: len(tokens), : round_up(len(rows), ALIGNED)], *weighted, out)
                 if by_token is not None and of_bias is not None:
                     factors = self.factors[rows.start :]
                     _sum_rows[(len(tokens),)](
