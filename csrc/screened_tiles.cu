@@ -8,14 +8,14 @@
 constexpr int ITEM_BYTES = 1;
 #include "logp_products.cuh"
 
-// The launcher defines RANK, the number of exact directions, and STORE, ENTROPY, BIAS and SOFTCAP as 0 or 1.
+// The launcher defines STORE, ENTROPY, BIAS and SOFTCAP as 0 or 1.
 constexpr float MASKED = -1e30f;
 
 struct alignas(16) Row {  // its fields are those of tiles.py
-  float gain, offset, along[2];
-  float scale, origin, constant, slope;
+  float gain, offset, along, scale;
+  float origin, constant, slope;
   int target;
-  float picked, unused[6];
+  float picked, unused[7];
 };
 
 struct Arguments {
@@ -44,10 +44,10 @@ __device__ inline void activate(Sums& z, const Arguments& p, const Row* rows, in
     FOR(i, COLUMNS) Z(r, i) = fmaf(Z(r, i), gain, offset);
   }
 #pragma unroll 1
-  for (int term = 0; term < RANK + BIAS; ++term) {
+  for (int term = 0; term <= BIAS; ++term) {
     ByToken values(p.terms + term * p.terms_pitch + tile * BN);
     float along[4];
-    FOR(r, 4) along[r] = term < RANK ? rows[r].along[term] : 1;
+    FOR(r, 4) along[r] = term ? 1 : rows[r].along;
     FOR(j, BN / 8) {
       const float2 pair = values.pair(j);
       FOR(r, 4) FOR(e, 2) Z(r, 2 * j + e) = fmaf(along[r], e ? pair.y : pair.x, Z(r, 2 * j + e));
@@ -104,7 +104,7 @@ __device__ inline u32 round_four(float a, float b, float c, float d) {
 }
 
 __device__ inline void store(Sums& z, const Arguments& p, int first_row, int tile) {
-  const int token = tile * BN + threadIdx.x % 4 * 16;
+  const int mine = threadIdx.x % 4 * 16;
   const float inverse_cap = 1 / p.softcap;
   u32 words[4][COLUMNS / 4];
   FOR(r, 4) {
@@ -117,7 +117,7 @@ __device__ inline void store(Sums& z, const Arguments& p, int first_row, int til
     }
     FOR(w, COLUMNS / 4) words[r][w] = round_four(Z(r, 4 * w), Z(r, 4 * w + 1), Z(r, 4 * w + 2), Z(r, 4 * w + 3));
     if (p.by_row) {
-      uint4* to = reinterpret_cast<uint4*>(p.by_row + u64(first_row + r) * p.row_pitch + token);
+      uint4* to = reinterpret_cast<uint4*>(p.by_row + u64(first_row + r) * p.row_pitch + tile * BN + mine);
       FOR(run, 3) {
         const u32* four = words[r] + 4 * run;
         __stcs(to + 4 * run, uint4{four[0], four[1], four[2], four[3]});
@@ -125,12 +125,13 @@ __device__ inline void store(Sums& z, const Arguments& p, int first_row, int til
     }
   }
   if (!p.by_token) return;
-  char* to = p.by_token + u64(token) * p.token_pitch + first_row;
+  const u64 column_bytes = u64(p.tiles) * p.token_pitch;
+  char* to = p.by_token + mine * column_bytes + u64(tile) * p.token_pitch + first_row;
   FOR(w, COLUMNS / 4) FOR(half, 2) {
     const u32 upper = __byte_perm(words[0][w], words[1][w], half ? 0x7362 : 0x5140);
     const u32 lower = __byte_perm(words[2][w], words[3][w], half ? 0x7362 : 0x5140);
     FOR(e, 2) {
-      u32* column = reinterpret_cast<u32*>(to + u64(COLUMN(4 * w + 2 * half + e)) * u32(p.token_pitch));
+      u32* column = reinterpret_cast<u32*>(to + COLUMN(4 * w + 2 * half + e) * column_bytes);
       __stcs(column, __byte_perm(upper, lower, e ? 0x7632 : 0x5410));
     }
   }

@@ -25,10 +25,10 @@ def test_logp_tiles_compiles_to_asynchronous_products(reduce, store, logits):
         assert "Performance Loss" not in report and "warning" not in report  # such as WGMMAs that were serialised
 
 
-@pytest.mark.parametrize(("rank", "store"), [(1, 0), (2, 1)])
-def test_screened_tiles_compiles_to_asynchronous_products(rank, store):
+@pytest.mark.parametrize("store", [0, 1])
+def test_screened_tiles_compiles_to_asynchronous_products(store):
     for options in itertools.product([0, 1], repeat=3):
-        _, report = jit.compile_cubin("screened_tiles", screened.defines(rank, store, *options))
+        _, report = jit.compile_cubin("screened_tiles", screened.defines(store, *options))
         assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256
         assert "Performance Loss" not in report and "warning" not in report
 

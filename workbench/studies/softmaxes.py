@@ -50,6 +50,7 @@ HARD: dict[str, Shape] = {
     "3,000 near-equal best tokens": functools.partial(_crowd, tokens=3000, leaders=0, lead=0),
     "3,000 near-equal tokens under 1": functools.partial(_crowd, tokens=3000, leaders=1, lead=9),
     "3,000 near-equal tokens under 30": functools.partial(_crowd, tokens=3000, leaders=30, lead=5),
+    "100 near-equal tokens under 5": functools.partial(_crowd, tokens=100, leaders=5, lead=5),
     "600 candidates": functools.partial(_crowd, tokens=0, leaders=600, lead=0),
     "hidden channels × 1,000": functools.partial(_outliers, in_hidden=1000, in_head=1),
     "the same, and the head's ÷ 1,000": functools.partial(_outliers, in_hidden=1000, in_head=1e-3),

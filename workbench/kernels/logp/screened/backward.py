@@ -10,17 +10,16 @@ from torch import Tensor
 from workbench.kernels.logp import dispatch
 from workbench.kernels.logp.problem import Gradients, Problem, Upstream
 from workbench.kernels.logp.rows import pack
-from workbench.kernels.logp.screened import operands, rules
-from workbench.kernels.logp.screened.entries import entries, finish_hidden
+from workbench.kernels.logp.screened import hidden, rules
+from workbench.kernels.logp.screened.entries import entries, finish_head, finish_hidden
 from workbench.kernels.logp.screened.forward import exact_part
 from workbench.kernels.logp.screened.frame import frame_of
-from workbench.kernels.logp.screened.tail import Tail
-from workbench.kernels.logp.support_backward import sum_by_token
+from workbench.kernels.logp.screened.tail import add_tails
 
 
-def counts(exact: Tensor, screened: Tensor, ends: Tensor) -> list[int]:
+def counts(exact: Tensor, screened: Tensor, starts: Tensor) -> list[int]:
     """Of the exact rows, the screened rows, and their kept tokens."""
-    return torch.stack([exact.sum(), screened.sum(), ends[-1]]).tolist()
+    return torch.stack([exact.sum(), screened.sum(), starts[-1]]).tolist()
 
 
 def backward(
@@ -32,21 +31,21 @@ def backward(
     gradients: Gradients,
     live: int | None,
 ) -> None:
-    if p.x.is_cuda:
-        torch.cuda.current_blas_handle()  # made now, since a capture could not
-        if torch.cuda.is_current_stream_capturing():
-            return dispatch.run_here("backward", p._replace(screened=False), stats, None, upstream, gradients, None)
+    if p.x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return dispatch.run_here("backward", p._replace(screened=False), stats, None, upstream, gradients, None)
     kept, target = rules.kept_views(p, saved), p.target.view(-1)
     exact = kept.summary[:, rules.VERDICT] >= (rules.EXACT if upstream.entropy is None else rules.EXACT_ENTROPY)
     sizes = kept.summary[:, rules.COUNT].masked_fill(exact, 0)
-    screened, ends = sizes > 0, sizes.cumsum(0, dtype=torch.int64)
+    screened, starts = sizes > 0, torch.nn.functional.pad(sizes.cumsum(0, dtype=torch.int64), (1, 0))
     p = p._replace(entropy=upstream.entropy is not None)
     failed, packing = exact_part(p, target.where(exact, -1)), pack(exact_part(p, target.where(screened, -1)))
-    frame, records = frame_of(p, packing, rank=2), operands.blank_records(stats, p.rows)
+    frame, records = frame_of(p, packing), hidden.blank_records(stats, p.rows)
     of_x, of_weight, of_bias = gradients
     sums = gradients._replace(bias=None if of_bias is None else stats.new_zeros(p.vocab))
 
-    exact_rows, rows, listed = counts(exact, screened, ends)
+    exact_rows, rows, listed = counts(exact, screened, starts)
+    if p.x.is_cuda:
+        torch.cuda.current_blas_handle()  # made now, since a later capture could not
     if exact_rows:
         dispatch.run_here("backward", failed, stats, None, upstream, sums, exact_rows)
     else:
@@ -54,16 +53,11 @@ def backward(
             if gradient is not None:
                 gradient.zero_()
     if rows:
-        e = entries(p, packing, stats, upstream, kept, ends, rows, listed, records)
-        tail = Tail(backend, p, packing, frame, records, e, rows, sums)
-        for first in range(0, rows, tail.slab):
-            slab = range(rows)[first : first + tail.slab]
-            hidden_sums = tail.run(slab)
-            if of_x is not None and hidden_sums is not None:
-                finish_hidden(p, packing, slab, e, kept, records, frame, hidden_sums, of_x)
-        del tail, hidden_sums
+        e = entries(p, packing, stats, upstream, kept, starts, rows, listed, records)
+        hidden_sums = add_tails(backend, p, packing, rows, frame, records, e, sums)
+        if of_x is not None and hidden_sums is not None:
+            finish_hidden(p, packing, e, records, frame, hidden_sums, of_x)
         if of_weight is not None or of_bias is not None:
-            ascending, order = e.token.sort(stable=True)
-            sum_by_token(p, e.of_z, rules.CAPACITY, ascending, e.place[order], of_weight, sums.bias, add=True)
+            finish_head(p, e, of_weight, sums.bias)
     if of_bias is not None and sums.bias is not None:
         of_bias.copy_(sums.bias)

@@ -1,8 +1,8 @@
 """Screening in PyTorch, for any device. It shows the method's error, and is slower than the exact pass.
 
 It gives the exact back end logits in which the tail's are those of FP8. The rounding, the threshold and the verdict
-are those of operands.py and rescore.py, but it has no tiles to lose a candidate in, and its gradients are summed in
-fp32.
+are those of head.py, hidden.py and rescore.py, but it has no tiles to lose a candidate in. Its gradients are summed in
+fp32, without the correction for a token's lean.
 """
 
 import functools
@@ -84,20 +84,23 @@ def _thresholds(o: _Operands, rows: Rows, slab: slice) -> Tensor:
     error, picked_error = (
         _power_below(logit) * weight * rules.BF16_ERROR / temperature for logit, weight in ((z, mass), (picked, chance))
     )
-    in_bf16 = total(error.square()) + (picked_error * others).square()
+    unit = (1 - chance) / others
+    in_bf16 = total((error * (1 - mass * unit)).square()) + (picked_error * others).square()
 
     variance = (o.usual[slab, None] / temperature).square()
     least = (rules.AIM * in_bf16.sqrt() / _relative_error(variance)).minimum(rules.HEAVIEST * others)
     threshold = top + (least.log() * temperature).minimum(-rules.REACH * worst)
     kept = z >= threshold.clamp_(min=rules.MASKED / 2)
     tail, count = mass * ~kept, total(kept).clamp_(min=1)
-    gap = 1 - rules.GAP * total(mass * (kept & (z < threshold + temperature))) / total(tail).clamp_(min=1e-30)
+    near = total(mass * (kept & (z < threshold + temperature))) / total(tail).clamp_(min=1e-30)
 
     residual = (torch.cat([chunk.z for chunk in chunks(o.p, rows)], 1) - z).where(kept, 0) / temperature
     drift = (total(residual).abs() / count - 3 * (variance / count).sqrt()).relu()
     variance = variance.maximum(total(residual.square()) / count)
-    noise = _relative_error(variance)
-    shared = rules.SHARED * noise + gap.relu() * (rules.CROWDED * noise + variance / 2) + drift
+    noise, gap = _relative_error(variance), (1 - rules.GAP * near).relu()
+    beneath = variance + gap**4 * ((worst / temperature).square() - variance).relu()
+    shared = rules.SHARED * noise + gap * (rules.CROWDED * _relative_error(beneath) + beneath / 2)
+    shared += (near - 1).relu() * variance + drift
 
     def within(effect: Tensor, allowed: Tensor) -> Tensor:
         return noise.square() * total(effect.square()) + (shared * total(effect)).square() <= rules.LIMIT**2 * allowed
@@ -105,7 +108,7 @@ def _thresholds(o: _Operands, rows: Rows, slab: slice) -> Tensor:
     fine = within(tail, in_bf16) & (count < rules.CAPACITY) & worst.isfinite()
     if o.p.entropy:
         moment = total(mass * x)
-        x -= moment * (1 - chance) / others + chance * picked_x
+        x -= moment * unit + chance * picked_x
         fine &= within(tail * x, total((error * x).square()) + (picked_error * (picked_x * others - moment)).square())
     return threshold.where(fine, -torch.inf)[:, 0]
 

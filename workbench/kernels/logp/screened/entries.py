@@ -1,4 +1,7 @@
-"""The exact half of the screened backward pass: the kept tokens' gradients, and their place beside the tail's."""
+"""The kept tokens' half of the screened backward pass. Their logits are exact, and so are their gradients.
+
+A light one is no larger than FP8 holds beside the tail, and joins the tail's products. A heavy one is added in full.
+"""
 
 from typing import NamedTuple
 
@@ -6,88 +9,106 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from workbench.kernels.fp8.formats import encode_e4m3
 from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.problem import Problem, Upstream
 from workbench.kernels.logp.rows import DEPTH, Packing, addressing
+from workbench.kernels.logp.screened import rules
 from workbench.kernels.logp.screened import tiles as fields
 from workbench.kernels.logp.screened.frame import MEAN, SPREAD, field
-from workbench.kernels.logp.screened.rescore import CAPACITY, CEILING, COUNT, MOMENT, PARTS, SUMMARY, TOTAL
+from workbench.kernels.logp.screened.rescore import CAPACITY, CEILING, COUNT, MOMENT, SUMMARY, TOTAL
 from workbench.kernels.logp.screened.rules import Kept
-from workbench.kernels.logp.screened.tiles import RECORD, Job
+from workbench.kernels.logp.screened.tiles import PARTS, RECORD, Job, native, place_of
 from workbench.kernels.logp.softmax import exponential, row_gradient, through_cap
-from workbench.kernels.logp.support_backward import sum_entries
+from workbench.kernels.logp.support_backward import sum_by_token, sum_entries
 
-# What a row's highest gradient in the tail is stored as. Its logit is rounded afresh, and may come out higher.
-STORED = tl.constexpr(112.0)
-BLOCK = tl.constexpr(1024)
+LIGHT = tl.constexpr(rules.LARGEST / rules.LEAN)
+STORED = tl.constexpr(LIGHT.value / 4)  # what a row's highest gradient in the tail is stored as
+BLOCK = tl.constexpr(128)
 
 
 class Entries(NamedTuple):
-    of_z: Tensor  # laid out as `Kept.tokens`
-    # A list of those that count: the token, the place in `of_z`, and the row's packed position.
-    token: Tensor
-    place: Tensor
-    position: Tensor
+    """A row's heavy entries come first."""
+
+    of_z: Tensor  # laid out as `Kept.tokens`. A light one's is as it is stored
+    token: Tensor  # a list, with the vocabulary's size added for a light one
+    place: Tensor  # in `of_z`
+    starts: Tensor  # [rows + 1]: of each row in the list
 
 
-@kernel("of_logp", "of_entropy")
+@kernel("of_logp", "of_entropy", "vocab")
 def _entries(
-    order: Ptr, scales: Ptr, stats: Ptr, of_logp: Ptr, of_entropy: Ptr | None, softcap: Val | None, tokens: Ptr,
-    logits: Ptr, summary: Ptr, ends: Ptr, of_z: Ptr, listed: Ptr, places: Ptr, positions: Ptr, records: Ptr,
+    order: Ptr, scales: Ptr, stats: Ptr, of_logp: Ptr, of_entropy: Ptr | None, softcap: Val | None, vocab: Int,
+    tokens: Ptr, logits: Ptr, summary: Ptr, of_z: Ptr, listed: Ptr, places: Ptr, starts: Ptr, records: Ptr,
 ) -> None:  # fmt: skip
-    at, index = tl.program_id(0), tl.arange(0, CAPACITY)
+    at, index = tl.program_id(0).to(tl.int64), tl.arange(0, CAPACITY)
     row, scale = tl.load(order + at).to(tl.int64), tl.load(scales + at)
-    summary, record, place = summary + row * SUMMARY, records + at * RECORD, row * CAPACITY + index
-    count = tl.load(summary + COUNT).to(tl.int32)
+    summary, record, first = summary + row * SUMMARY, records + at * RECORD, row * CAPACITY
     top, constant, slope, hit = row_gradient(stats, of_logp, of_entropy, row, row >= 0, scale, softcap)
-    inside, entry = index < count, tl.load(ends + row) - count + index
-    z = tl.load(logits + place, inside, 0.0)
+    inside = index < tl.load(summary + COUNT).to(tl.int32)
+    z = tl.load(logits + first + index, inside, 0.0)
     e, x = exponential(z, top, scale)
-    tl.store(of_z + place, tl.where(index == 0, hit, through_cap(e * (constant + slope * x), z, softcap)), inside)
-    tl.store(listed + entry, tl.load(tokens + place, inside), inside)
-    tl.store(places + entry, place, inside)
-    tl.store(positions + entry, at, inside)
+    gradient = tl.where(index == 0, hit, through_cap(e * (constant + slope * x), z, softcap))
 
     ceiling = tl.load(summary + CEILING)
-    mass, x = exponential(ceiling, top, scale)
-    constant += slope * x
+    mass, x_ceiling = exponential(ceiling, top, scale)
+    constant += slope * x_ceiling
     size = tl.maximum(tl.abs(constant) + tl.abs(slope), 1e-30) / STORED
+    factor = mass * size
+    light = inside & (index > 0) & (tl.abs(gradient) < tl.where(factor > 1e-30, factor * LIGHT, 0.0))
+    heavy = (inside & ~light).to(tl.int32)
+    count, before = tl.sum(heavy, 0), tl.cumsum(heavy, 0)
+    moved = tl.where(light, count + index - before, before - 1)
+    entry = tl.load(starts + row) + moved
+    tl.store(of_z + first + moved, tl.where(light, gradient / factor, gradient), inside)
+    tl.store(listed + entry, tl.load(tokens + first + index, inside) + tl.where(light, vocab, 0), inside)
+    tl.store(places + entry, first + moved, inside)
+
+    tail = mass * (constant * tl.load(summary + TOTAL) + slope * tl.load(summary + MOMENT))
     tl.store(record + fields.ORIGIN, ceiling)
     tl.store(record + fields.CONSTANT, constant / size)
     tl.store(record + fields.SLOPE, slope / size)
-    tl.store(record + fields.FACTOR, mass * size)
-    tl.store(record + fields.TAIL, mass * (constant * tl.load(summary + TOTAL) + slope * tl.load(summary + MOMENT)))
+    tl.store(record + fields.FACTOR, factor)
+    tl.store(record + fields.TAIL, tail + tl.sum(tl.where(light, gradient, 0.0), 0))
+    tl.store(record + fields.HEAVY, count)
 
 
-@kernel("count", "first", "rows", "lowest", "columns")
-def _clear_kept(
-    listed: Ptr, positions: Ptr, count: Int, first: Int, rows: Int, lowest: Int, columns: Int, by_row: Ptr | None,
-    row_pitch: Int, by_token: Ptr | None, token_pitch: Int,
+@kernel("first", "vocab", "part", "part_tiles")
+def _place_kept(
+    order: Ptr, first: Int, of_z: Ptr, listed: Ptr, starts: Ptr, vocab: Int, part: Int, part_tiles: Int,
+    straighten: Ptr, by_row: Ptr | None, row_pitch: Int, by_token: Ptr | None, token_pitch: Int, WIDTH: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> None:  # fmt: skip
-    entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    past, row = tl.load(listed + entry, entry < count, -1) - lowest, tl.load(positions + entry, entry < count) - first
-    column = past // PARTS
-    here = (past >= 0) & (past % PARTS == 0) & (column < columns) & (row >= 0) & (row < rows)
-    if by_row is not None:
-        tl.store(by_row + row.to(tl.int64) * row_pitch + column, 0, here)
-    if by_token is not None:
-        tl.store(by_token + column.to(tl.int64) * token_pitch + row, 0, here)
+    here = tl.program_id(0).to(tl.int64)
+    row = tl.load(order + first + here).to(tl.int64)
+    begin, end = tl.load(starts + row), tl.load(starts + row + 1)
+    for start in range(begin, end, BLOCK):
+        entry = start + tl.arange(0, BLOCK)
+        key = tl.load(listed + entry, entry < end, 0)
+        token = tl.where(key < vocab, key, key - vocab)
+        mine = (entry < end) & (token % PARTS == part)
+        value = tl.load(of_z + row * CAPACITY + (entry - begin), mine & (key >= vocab), 0.0)
+        if by_row is not None:
+            tile, column = place_of(token - part, part_tiles)
+            tl.store(by_row + here * row_pitch + tile * WIDTH + column, encode_e4m3(value, NATIVE), mine)
+        if by_token is not None:
+            value /= tl.load(straighten + token // PARTS, mine, 1.0)
+            tl.store(by_token + (token // PARTS).to(tl.int64) * token_pitch + here, encode_e4m3(value, NATIVE), mine)
 
 
-@kernel("inner", "outer_stride", "inner_stride", "vocab", "first")
+@kernel("inner", "outer_stride", "inner_stride", "vocab")
 def _screened_hidden(
     weight: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, depth: Int,
-    vocab: Int, order: Ptr, first: Int, of_z: Ptr, tokens: Ptr, summary: Ptr, records: Ptr, frame: Ptr, sums: Ptr,
-    out: Ptr, CENTRED: tl.constexpr,
+    vocab: Int, order: Ptr, of_z: Ptr, listed: Ptr, starts: Ptr, records: Ptr, frame: Ptr, sums: Ptr, out: Ptr,
+    CENTRED: tl.constexpr,
 ) -> None:  # fmt: skip
-    here, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
-    row, record = tl.load(order + first + here).to(tl.int64), records + (first + here) * RECORD
-    end = row * CAPACITY + tl.load(summary + row * SUMMARY + COUNT).to(tl.int64)
+    at, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
+    row, record = tl.load(order + at).to(tl.int64), records + at * RECORD
     total, _ = sum_entries(
-        weight, inner, outer_stride, inner_stride, step, ALIGN, depth, of_z, tokens, CAPACITY, vocab, row * CAPACITY,
-        end, False,
+        weight, inner, outer_stride, inner_stride, step, ALIGN, depth, of_z + row * CAPACITY,
+        listed + tl.load(starts + row), CAPACITY, vocab, 0, tl.load(record + fields.HEAVY).to(tl.int32), False,
     )  # fmt: skip
-    tail = tl.load(sums + here * depth + column, column < depth) * field(frame, SPREAD, column, depth)
+    tail = tl.load(sums + at * depth + column, column < depth) * field(frame, SPREAD, column, depth)
     total += tail * tl.load(record + fields.FACTOR)
     if CENTRED:
         total += field(frame, MEAN, column, depth) * tl.load(record + fields.TAIL)
@@ -95,31 +116,37 @@ def _screened_hidden(
 
 
 def entries(
-    p: Problem, packing: Packing, stats: Tensor, upstream: Upstream, kept: Kept, ends: Tensor, rows: int, count: int,
+    p: Problem, packing: Packing, stats: Tensor, upstream: Upstream, kept: Kept, starts: Tensor, rows: int, count: int,
     records: Tensor,
 ) -> Entries:  # fmt: skip
-    """Also writes the rows' records. A row's entries end at its `ends` in the list."""
-    lists = [ends.new_empty(count, dtype=dtype) for dtype in (torch.int32, torch.int64, torch.int32)]
-    result = Entries(torch.empty_like(kept.logits), *lists)
-    _entries[(rows,)](packing.order, packing.scale, stats, *upstream, p.softcap, *kept, ends, *result, records)
+    """Also writes the gradient's fields in the rows' records."""
+    token, place = starts.new_empty(count, dtype=torch.int32), starts.new_empty(count)
+    result = Entries(torch.empty_like(kept.logits), token, place, starts)
+    _entries[(rows,)](packing.order, packing.scale, stats, *upstream, p.softcap, p.vocab, *kept, *result, records)
     return result
 
 
-def clear_kept(e: Entries, job: Job, tokens: range) -> None:
-    """Takes the kept tokens out of a block of the tail's gradient."""
-    _clear_kept[(-(-len(e.token) // BLOCK.value),)](
-        e.token, e.position, len(e.token), job.first, job.rows, tokens.start, len(tokens), *job.stored
-    )
+def place_kept(p: Problem, packing: Packing, e: Entries, job: Job, part: int, straighten: Tensor) -> None:
+    """In a block of the tail's gradient, clears the heavy tokens and sets the light ones."""
+    _place_kept[(job.rows,)](
+        packing.order, job.first, e.of_z, e.token, e.starts, p.vocab, part, job.tiles, straighten, *job.stored,
+        len(job.head.codes) // job.tiles, native(straighten), num_warps=1,
+    )  # fmt: skip
 
 
 def finish_hidden(
-    p: Problem, packing: Packing, rows: range, e: Entries, kept: Kept, records: Tensor, frame: Tensor, sums: Tensor,
-    out: Tensor,
-) -> None:  # fmt: skip
-    """Adds the kept tokens' rows of the head to the tail's `sums`, and rounds once."""
+    p: Problem, packing: Packing, e: Entries, records: Tensor, frame: Tensor, sums: Tensor, out: Tensor
+) -> None:
+    """Adds the heavy tokens' rows of the head to the tail's `sums`, and rounds once."""
     assert p.weight is not None
-    depth = frame.shape[1]
-    _screened_hidden[(len(rows), -(-depth // DEPTH.value))](
-        *addressing(p.weight), depth, p.vocab, packing.order, rows.start, e.of_z, kept.tokens, kept.summary, records,
-        frame, sums, out, p.softcap is None,
+    rows, depth = sums.shape
+    _screened_hidden[(rows, -(-depth // DEPTH.value))](
+        *addressing(p.weight), depth, p.vocab, packing.order, e.of_z, e.token, e.starts, records, frame, sums, out,
+        p.softcap is None,
     )  # fmt: skip
+
+
+def finish_head(p: Problem, e: Entries, of_weight: Tensor | None, of_bias: Tensor | None) -> None:
+    """Adds the heavy tokens' hidden states."""
+    ascending, order = e.token.sort(stable=True)
+    sum_by_token(p, e.of_z, rules.CAPACITY, ascending, e.place[order], of_weight, of_bias, add=True)

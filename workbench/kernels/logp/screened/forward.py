@@ -1,7 +1,6 @@
 """The screened forward pass on a GPU: round, reduce the FP8 tiles, rescore, and compute exactly the rows that failed.
 
-Tile t holds the tokens v with one value of v % tiles, so that frequent tokens and runs of similar ones lie apart, and
-a tile's best two cover nearly all that matter. Nothing about a row depends on the other rows, or on the workspace.
+Nothing about a row depends on the other rows, or on the workspace.
 """
 
 import torch
@@ -12,11 +11,11 @@ from workbench.kernels.launch import Int, Ptr, kernel
 from workbench.kernels.logp import dispatch
 from workbench.kernels.logp.problem import Problem, Scores
 from workbench.kernels.logp.rows import pack
-from workbench.kernels.logp.screened import operands
+from workbench.kernels.logp.screened import head, hidden
 from workbench.kernels.logp.screened.frame import frame_of
 from workbench.kernels.logp.screened.rescore import EXACT, SCREENED, SUMMARY, VERDICT, rescore
 from workbench.kernels.logp.screened.rules import PARTS, kept_views
-from workbench.kernels.logp.screened.tiles import Backend, Job, backend_named, empty_codes
+from workbench.kernels.logp.screened.tiles import Backend, Job, backend_named, empty_codes, tiles_a_part
 from workbench.kernels.logp.softmax import STATS
 from workbench.kernels.logp.workspace import ROWS, even_parts, round_up
 
@@ -45,27 +44,27 @@ def _take_exact(
 
 def _screen(backend: Backend, p: Problem, scores: Scores) -> Tensor:
     packing = pack(p)
-    frame = frame_of(p, packing, rank=1)
-    depth, part_tiles = frame.shape[1], -(-p.vocab // (PARTS * backend.WIDTH))
+    frame = frame_of(p, packing)
+    depth, part_tiles = frame.shape[1], tiles_a_part(p.vocab, backend.WIDTH)
     tiles = PARTS * part_tiles
     # Each slab of rows rounds the head again, so the rows' sums come first. The rest holds as many parts as fit.
     slab = even_parts(p.rows, p.workspace * 5 // 8 // (16 * tiles), ROWS)
     part_bytes = (part_tiles * backend.WIDTH + slab) * round_up(depth, 128)
     at_once = even_parts(PARTS, (p.workspace - 16 * tiles * slab) // part_bytes, 1)
 
-    head = operands.empty_head(p, frame, at_once * part_tiles, backend.WIDTH)
-    hidden, records = empty_codes(frame, at_once * slab, depth), operands.blank_records(frame, slab)
+    rounded = head.empty_head(p, frame, at_once * part_tiles, backend.WIDTH)
+    copies, records = empty_codes(frame, at_once * slab, depth), hidden.blank_records(frame, slab)
     partials, unscreened = frame.new_empty((slab, tiles, 4)), frame.new_empty(p.rows, dtype=torch.int32)
     for first in range(0, p.rows, slab):
         rows = range(p.rows)[first : first + slab]
-        for part in range(0, PARTS, at_once):
-            parts, first_tile = range(PARTS)[part : part + at_once], part * part_tiles
-            tokens = operands.Tokens(part, len(parts) * part_tiles, part_tiles, PARTS, tiles, first_tile)
+        for parts in (range(PARTS)[part : part + at_once] for part in range(0, PARTS, at_once)):
             if first == 0 or at_once < PARTS:
-                operands.round_head(p, frame, tokens, head)
-            operands.round_hidden(p, packing, frame, rows, parts, part_tiles, hidden, records)
-            sizes = packing.scored, first, len(rows), tokens.tiles, part_tiles
-            backend.run(Job(hidden, head, records, *sizes, 1, p.softcap, p.entropy, first_tile, partials))
+                head.round_head(p, frame, parts, part_tiles, rounded)
+            if parts.start == 0 or (first == 0 and parts.stop == PARTS):  # the head's peaks are whole only then
+                hidden.describe(p, packing, frame, rows, part_tiles, records)
+            hidden.round_hidden(p, packing, frame, rows, records, parts, copies)
+            sizes = packing.scored, first, len(rows), len(parts) * part_tiles, part_tiles
+            backend.run(Job(copies, rounded, records, *sizes, p.softcap, p.entropy, parts.start * part_tiles, partials))
         rescore(p, packing, rows, records, partials, unscreened, scores)
     return unscreened
 

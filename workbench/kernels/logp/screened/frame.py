@@ -1,8 +1,8 @@
 """The coordinates in which both operands are rounded to FP8, taken from a sample of the head's rows.
 
 A token's row is centred, and each channel divided by its spread, by which the hidden states are multiplied. The parts
-along a few directions are then taken out of both, and multiplied in fp32. Any frame gives the same logits before
-rounding. A good one leaves small products to round.
+along the direction of the frequent tokens are then taken out of both, and multiplied in fp32. Any frame gives the same
+logits before rounding. A good one leaves small products to round.
 """
 
 import torch
@@ -14,11 +14,11 @@ from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.problem import Problem
 from workbench.kernels.logp.rows import Packing, addressing, load_rows
 from workbench.kernels.logp.screened import rules
-from workbench.kernels.logp.softmax import row_offset
+from workbench.kernels.logp.softmax import LN2, row_offset
 
-# Its rows. PEAK is the largest size in each channel of the rounded head so far. The first direction is that of the
-# frequent tokens, and the second, in the backward pass, that of the batch's mean.
-MEAN, SPREAD, PEAK, DIRECTIONS = map(tl.constexpr, range(4))
+# Its rows. PEAK is the largest size in each channel of the rounded head so far. BATCH is the mean of the hidden
+# states over their temperatures, which only the gradient of the head depends on.
+MEAN, SPREAD, PEAK, DIRECTION, BATCH = map(tl.constexpr, range(5))
 SAMPLE, COMMON, CHANNELS = map(tl.constexpr, (rules.SAMPLE, rules.COMMON, 16))
 
 
@@ -31,7 +31,7 @@ def _evenly(count: Int) -> Val:
 def _frame(
     weight: Ptr, pitch: Int, weight_step: Int, vocab: Int, depth: Int, frame: Ptr, hidden: Ptr, inner: Int,
     outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, count: Ptr, order: Ptr,
-    RANK: tl.constexpr,
+    scales: Ptr,
 ) -> None:  # fmt: skip
     column, every = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS), tl.full((SAMPLE,), True, tl.int1)
     sample = load_rows(weight, _evenly(vocab) * pitch, column, weight_step, every, depth)
@@ -43,11 +43,11 @@ def _frame(
     tl.store(to + MEAN * depth, mean, inside)
     tl.store(to + SPREAD * depth, spread, inside)
     tl.store(to + PEAK * depth, 0.0, inside)
-    tl.store(to + DIRECTIONS * depth, tl.sum(common - mean[None, :], 0) / spread, inside)
-    if RANK == 2:
-        offset = row_offset(tl.load(order + _evenly(tl.load(count))), inner, outer_stride, inner_stride, ALIGN)
-        states = load_rows(hidden, offset, column, step, every, depth)
-        tl.store(to + (DIRECTIONS + 1) * depth, tl.sum(states, 0) * spread, inside)
+    tl.store(to + DIRECTION * depth, tl.sum(common - mean[None, :], 0) / spread, inside)
+    chosen = _evenly(tl.load(count))
+    offset = row_offset(tl.load(order + chosen), inner, outer_stride, inner_stride, ALIGN)
+    states = load_rows(hidden, offset, column, step, every, depth) * tl.load(scales + chosen)[:, None]
+    tl.store(to + BATCH * depth, tl.sum(states, 0) * spread * (LN2 / SAMPLE), inside)
 
 
 @triton.jit
@@ -56,32 +56,18 @@ def field(frame: Ptr, which: Int, column: Val, depth: Int, outside: tl.constexpr
 
 
 @triton.jit
-def _unit(x: Val, least: Val) -> Val:
-    """Zeros for a vector that is too short or too long to have a direction."""
-    square = tl.sum(x * x, 0)
-    return tl.where((square > least) & (square < 1e37), x / tl.sqrt_rn(square), 0.0)
+def inverse_square(direction: Val) -> Val:
+    """Of its length. 0 if it is too short or too long to be one."""
+    square = tl.sum(direction * direction, 0)
+    return tl.where((square > 1e-30) & (square < 1e30), 1 / square, 0.0)
 
 
-@triton.jit
-def directions(frame: Ptr, column: Val, depth: Int, RANK: tl.constexpr) -> tuple[Val, Val]:
-    """They are orthonormal. The second is to be used only at a RANK of 2."""
-    first = _unit(field(frame, DIRECTIONS, column, depth), 1e-30)
-    second = first
-    if RANK == 2:
-        second = _unit(field(frame, DIRECTIONS + 1, column, depth), 1e-30)
-        second = _unit(second - tl.sum(second * first, 0) * first, 1e-4)
-    return first, second
-
-
-def frame_of(p: Problem, packing: Packing, rank: int) -> Tensor:
+def frame_of(p: Problem, packing: Packing) -> Tensor:
     assert p.weight is not None
     depth = p.weight.shape[1]
-    frame = p.x.new_empty((DIRECTIONS.value + rank, depth), dtype=torch.float32)
+    frame = p.x.new_empty((BATCH.value + 1, depth), dtype=torch.float32)
     _frame[(-(-depth // CHANNELS.value),)](
-        p.weight, *p.weight.stride(), p.vocab, depth, frame, *addressing(p.x), packing.scored, packing.order, rank
-    )
+        p.weight, *p.weight.stride(), p.vocab, depth, frame, *addressing(p.x), packing.scored, packing.order,
+        packing.scale,
+    )  # fmt: skip
     return frame
-
-
-def rank_of(frame: Tensor) -> int:
-    return len(frame) - int(DIRECTIONS.value)

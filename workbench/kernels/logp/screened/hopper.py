@@ -9,7 +9,7 @@ from workbench.kernels.logp import hopper as exact
 from workbench.kernels.logp.screened.tiles import Job
 
 WIDTH = exact.BN
-FLAGS = "RANK", "STORE", "ENTROPY", "BIAS", "SOFTCAP"
+FLAGS = "STORE", "ENTROPY", "BIAS", "SOFTCAP"
 ARGUMENTS = struct.Struct("7P 12i 2f")  # `Arguments` in screened_tiles.cu
 
 
@@ -24,12 +24,13 @@ def _kernel(device: int, *flags: int) -> jit.Kernel:
 
 def lost_share(depth: int) -> float:
     """In FP8, WGMMA cuts each product towards 0 at the 13th bit of the sum. A high logit has more positive products
-    than negative ones, so it shrinks: by about this share at three standard deviations, where the tail's mass is."""
-    return math.sqrt(depth) * 4e-5
+    than negative ones, so it shrinks. This share cancels the mean error of logp on peaked rows at depths of 2,048 and
+    4,096, by interpolation between no correction on the CPU and a larger one on an H100."""
+    return math.sqrt(depth) * 2.5e-5
 
 
 def run(job: Job) -> None:
-    flags = job.rank, job.partials is None, job.entropy, job.bias, job.softcap is not None
+    flags = job.partials is None, job.entropy, job.bias, job.softcap is not None
     kernel, depth = _kernel(job.hidden.device.index, *flags), job.hidden.shape[1]
     plan = exact.schedule(kernel.device, job.rows, depth, job.tiles)
     pointers = job.scored, job.records, job.head.terms, job.head.tiles, job.partials, job.by_row, job.by_token

@@ -47,8 +47,7 @@ def _screened_tiles(
     hidden: Ptr, head: Ptr, pitch: Int, depth: Int, terms: Ptr, terms_pitch: Int, tile_records: Ptr, records: Ptr,
     count: Ptr, first: Int, rows: Int, padded_rows: Int, first_tile: Int, tiles: Int, part_tiles: Int,
     softcap: Val | None, partials: Ptr | None, all_tiles: Int, by_row: Ptr | None, row_pitch: Int,
-    by_token: Ptr | None, token_pitch: Int, RANK: tl.constexpr, BIAS: tl.constexpr, ENTROPY: tl.constexpr,
-    ENCODING: tl.constexpr,
+    by_token: Ptr | None, token_pitch: Int, BIAS: tl.constexpr, ENTROPY: tl.constexpr, ENCODING: tl.constexpr,
 ) -> None:  # fmt: skip
     block, tile = tile_of_program(tl.cdiv(rows, BM), tiles, BAND)
     if block * BM >= tl.load(count) - first:
@@ -65,9 +64,9 @@ def _screened_tiles(
     record = records + row * RECORD
     gain = tl.load(record + fields.GAIN) * tl.load(tile_records + 2 * tile) * (4 if ENCODING == "fnuz" else 1)
     z = z * gain[:, None] + tl.load(record + fields.OFFSET)[:, None]
-    for term in tl.static_range(RANK + BIAS):
-        values = tl.load(terms + term * terms_pitch + token_slot(column))[None, :]
-        z += values * tl.load(record + fields.ALONG + term)[:, None] if term < RANK else values
+    z += tl.load(record + fields.ALONG)[:, None] * tl.load(terms + token_slot(column))[None, :]
+    if BIAS:
+        z += tl.load(terms + terms_pitch + token_slot(column))[None, :]
     z = soft_cap(z, softcap)
 
     if partials is not None:
@@ -78,7 +77,8 @@ def _screened_tiles(
         if by_row is not None:
             tl.store(by_row + row.to(tl.int64)[:, None] * row_pitch + column[None, :], codes)
         if by_token is not None:
-            tl.store(by_token + column.to(tl.int64)[None, :] * token_pitch + row[:, None], codes)
+            in_part = (tl.arange(0, BN) * tiles + tile).to(tl.int64)
+            tl.store(by_token + in_part[None, :] * token_pitch + row[:, None], codes)
 
 
 def run(job: Job) -> None:
@@ -87,5 +87,5 @@ def run(job: Job) -> None:
         job.hidden, codes, codes.stride(0), codes.shape[1], terms, terms.stride(0), tiles, job.records,
         job.scored, job.first, job.rows, job.padded_rows, job.first_tile, job.tiles, job.part_tiles,
         job.softcap, job.partials, 0 if job.partials is None else job.partials.shape[1], *job.stored,
-        job.rank, int(job.bias), job.entropy, encoding, num_warps=8, num_stages=stages,
+        job.bias, job.entropy, encoding, num_warps=8, num_stages=stages,
     )  # fmt: skip

@@ -13,10 +13,10 @@ from workbench.kernels.logp.problem import Problem, Scores
 from workbench.kernels.logp.rows import Packing, addressing, load_rows
 from workbench.kernels.logp.screened import rules
 from workbench.kernels.logp.screened import tiles as fields
-from workbench.kernels.logp.screened.tiles import RECORD
+from workbench.kernels.logp.screened.tiles import PARTS, RECORD, token_at
 from workbench.kernels.logp.softmax import LN2, exponential, finish_row, rebase, row_offset, soft_cap
 
-PARTS, MASKED, CAPACITY = map(tl.constexpr, (rules.PARTS, rules.MASKED, rules.CAPACITY))
+MASKED, CAPACITY = tl.constexpr(rules.MASKED), tl.constexpr(rules.CAPACITY)
 FLOOR, SHARED, BF16_ERROR = map(tl.constexpr, (rules.FLOOR, rules.SHARED, rules.BF16_ERROR))
 GAP, CROWDED = tl.constexpr(rules.GAP), tl.constexpr(rules.CROWDED)
 AIM, HEAVIEST, REACH, LIMIT = map(tl.constexpr, (rules.AIM, rules.HEAVIEST, rules.REACH, rules.LIMIT))
@@ -49,7 +49,7 @@ def _choose(
 ) -> tuple[Val, ...]:
     """Lists the tokens from place 1 on, with their FP8 logits. Returns the count with the target; the tail's ceiling,
     total and moment; for the scores and the entropy, the error that a unit of noise gives, by tile and shared; and
-    from 0 to 1, how much of a gap lies above the tail."""
+    the mass in the nat above the threshold, over the tail's."""
     tile = tl.arange(0, TILES)
     quads = tl.load(partials + tile[:, None] * 4 + tl.arange(0, 4)[None, :], (tile < tiles)[:, None], 0.0)
     even, odd = tl.split(quads.reshape(TILES, 2, 2))
@@ -65,7 +65,9 @@ def _choose(
     chance = 1 / (1 + tl.exp2(tl.log2(others) - picked_x))
     first_error, second_error = _bf16_error(best, scale) * first_mass, _bf16_error(second, scale) * second_mass
     picked_error = _bf16_error(picked, scale) * chance
-    in_bf16 = tl.sum(_square(first_error) + _square(second_error), 0) + _square(picked_error * others)
+    unit = (1 - chance) / others  # a mass's probability. An error in a token that is all but certain changes little
+    in_bf16 = _square(first_error * (1 - first_mass * unit)) + _square(second_error * (1 - second_mass * unit))
+    in_bf16 = tl.sum(in_bf16, 0) + _square(picked_error * others)
 
     noise = _relative_error(_square(tl.load(record + fields.USUAL) * scale * LN2))
     least = tl.minimum(tl.sqrt(in_bf16) * AIM / noise, others * HEAVIEST)
@@ -74,21 +76,21 @@ def _choose(
     keep_first, keep_second = best >= threshold, second >= threshold
     kept = keep_first.to(tl.int32) + keep_second.to(tl.int32)
     place = 1 + tl.cumsum(kept, 0) - kept
-    residue = tile % (tiles // PARTS) * PARTS + tile // (tiles // PARTS)
     for which in tl.static_range(2):
         key, at = second if which else best, place + which
         listed = (kept > which) & (at < CAPACITY)
-        tl.store(tokens + at, (key.to(tl.int32, bitcast=True) & 255) * tiles + residue, listed)
+        tl.store(tokens + at, token_at(tile, key.to(tl.int32, bitcast=True) & 255, tiles // PARTS), listed)
         tl.store(logits + at, key, listed)
 
     first_mass, second_mass = tl.where(keep_first, first_mass, 0.0), tl.where(keep_second, second_mass, 0.0)
-    tails = tl.maximum(totals - first_mass - second_mass, 0.0)
+    unseen = tl.where(keep_second, first_mass * 2.0**-23, 0.0)  # a third candidate may be lost in the total's rounding
+    tails = tl.maximum(totals - first_mass - second_mass, unseen)
     tail_moments = moments - first_mass * first_x - second_mass * second_x
     tail, tail_moment = tl.sum(tails, 0), tl.sum(tail_moments, 0)
     errors = tl.sum(_square(tails), 0) / in_bf16, _square(tail) / in_bf16, 0.0, 0.0
     if ENTROPY:  # a logit moves it by its mass times its distance from the mean logit
         moment = tl.sum(moments, 0)
-        mean = moment * (1 - chance) / others + chance * picked_x
+        mean = moment * unit + chance * picked_x
         in_bf16 = tl.sum(_square(first_error * (first_x - mean)) + _square(second_error * (second_x - mean)), 0)
         in_bf16 += _square(picked_error * (picked_x * others - moment))
         by_tile = tl.sum(_square(tail_moments - mean * tails), 0)
@@ -96,18 +98,20 @@ def _choose(
 
     edge = threshold + 1 / (scale * LN2)
     near = tl.sum(tl.where(best < edge, first_mass, 0.0) + tl.where(second < edge, second_mass, 0.0), 0)
-    gap = tl.maximum(1 - near * GAP / tl.maximum(tail, 1e-30), 0.0)
+    near /= tl.maximum(tail, 1e-30)
     highest = tl.max(tl.minimum(tl.where(keep_first, tl.exp2(second_x), tl.exp2(first_x)), tails), 0)
     ceiling = top + tl.log2(tl.maximum(highest, 2.0**-40)) / scale
     tail, tail_moment = rebase(top, tail, tail_moment, ceiling, scale)
-    return 1 + tl.sum(kept, 0), ceiling, tail, tail_moment, errors, gap
+    return 1 + tl.sum(kept, 0), ceiling, tail, tail_moment, errors, near
 
 
 @triton.jit
-def _verdict(errors: Val, gap: Val, variance: Val, drift: Val) -> Val:
+def _verdict(errors: Val, near: Val, variance: Val, worst: Val, drift: Val) -> Val:
     """A NaN anywhere makes the row exact."""
-    noise = _relative_error(variance)
-    shared = noise * SHARED + gap * (noise * CROWDED + variance / 2) + drift
+    noise, gap = _relative_error(variance), tl.maximum(1 - near * GAP, 0.0)
+    beneath = variance + _square(_square(gap)) * tl.maximum(worst - variance, 0.0)
+    shared = noise * SHARED + gap * (_relative_error(beneath) * CROWDED + beneath / 2)
+    shared += tl.maximum(near - 1, 0.0) * variance + drift
     scores = _square(noise) * errors[0] + _square(shared) * errors[1] <= LIMIT * LIMIT
     entropy = _square(noise) * errors[2] + _square(shared) * errors[3] <= LIMIT * LIMIT
     return tl.where(scores, tl.where(entropy, SCREENED, EXACT_ENTROPY), EXACT)
@@ -152,12 +156,14 @@ def _rescore(
             tl.store(entropy + row, blank)
     else:
         tl.store(tokens, target)
-        count, ceiling, tail, moment, errors, gap = _choose(
+        count, ceiling, tail, moment, errors, near = _choose(
             partials + here * tiles * 4, tiles, record, tokens, logits, entropy is not None, TILES
         )
-        scale, worst = tl.load(record + fields.SCALE), tl.load(record + fields.WORST)
+        scale = tl.load(record + fields.SCALE)
         variance = _square(tl.load(record + fields.USUAL) * scale * LN2)
-        verdict = tl.where((count <= CAPACITY) & (worst < float("inf")), _verdict(errors, gap, variance, 0.0), EXACT)
+        worst = _square(tl.load(record + fields.WORST) * scale * LN2)
+        fits = (count <= CAPACITY) & (worst < float("inf"))
+        verdict = tl.where(fits, _verdict(errors, near, variance, worst, 0.0), EXACT)
         if verdict != EXACT:
             place = tl.arange(0, CAPACITY)
             other = (place > 0) & (place < count)
@@ -175,7 +181,7 @@ def _rescore(
             residual, shown = tl.where(other, z - rough, 0.0) * (scale * LN2), tl.maximum(count - 1, 1).to(tl.float32)
             drift = tl.maximum(tl.abs(tl.sum(residual, 0)) / shown - 3 * tl.sqrt(variance / shown), 0.0)
             seen = tl.sum(_square(residual), 0) / shown
-            verdict = _verdict(errors, gap, tl.where(seen < variance, variance, seen), drift)
+            verdict = _verdict(errors, near, tl.where(seen < variance, variance, seen), worst, drift)
 
             top = tl.maximum(tl.max(z, 0), ceiling)
             e, x = exponential(z, top, scale)

@@ -14,6 +14,7 @@ COMMON = 32  # the first 1 / COMMON of a vocabulary holds the frequent tokens
 HIDDEN_TOP = 384.0  # what a row's largest value is scaled to
 LARGEST = 448.0  # in e4m3
 GOLDEN = 0.6180339887  # its multiples spread evenly, however many are taken
+LEAN = 4 / 3  # the most that a token's gradient is corrected by: see head.py
 MASKED = -1e30  # stands for -inf where that would make a NaN
 
 # A logit's standard error is NOISE times the root sum of squares of its products: 2.65% for a rounding to nearest of
@@ -21,12 +22,12 @@ MASKED = -1e30  # stands for -inf where that would make a NaN
 NOISE, FLOOR = 0.046, 0.04
 SHARED = 0.03  # the share of that error that is taken to be the same for all of a row's tail
 # Noise adds half its variance to the tail's mass, and keeping the tokens that it lifts over the threshold takes that
-# away again. Not so beneath a gap, where the nat above the threshold has under 1 / GAP of the tail's mass. The tail
-# may then also be copies of one token, which share CROWDED more.
+# away again: so it does if the nat above the threshold has 1 / GAP to 1 times the tail's mass. With less, the tail lies
+# beneath a gap. It may then be copies of the worst token, which share CROWDED more of their error.
 GAP, CROWDED = 3.0, 0.05
 BF16_ERROR = 2**-7 / 12**0.5  # of a logit that is rounded to bf16, over the power of two below it
 
-AIM = 0.02  # a token is kept if its own error would pass this share of the whole row's error in bf16
+AIM = 0.025  # a token is kept if its own error would pass this share of the whole row's error in bf16
 HEAVIEST = 2**-9  # or if it has this share of the mass beside the target's
 REACH = 4.0  # or if it is within this many of the worst token's standard errors of the best
 LIMIT = 0.7  # a row is computed exactly if its predicted error passes this share of bf16's

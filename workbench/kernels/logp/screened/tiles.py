@@ -1,9 +1,10 @@
 """The matrix job that screening gives a GPU back end: tiles of FP8 logits, each reduced or stored as its gradient.
 
-A logit is `cap(sum * GAIN * the tile's gain + OFFSET + ALONG . terms + bias)`, with the fields of its row's record.
+A logit is `cap(sum * GAIN * the tile's gain + OFFSET + ALONG * term + bias)`, with the fields of its row's record.
 - `partials` gets, for each row and tile: the two highest logits, with their columns in their last 8 bits, and the total
   and moment of all against the first. The target stays out, and goes to the record's PICKED.
 - Otherwise, with x = (z - ORIGIN) * SCALE, `by_row` and `by_token` get 2^x (CONSTANT + SLOPE x) times the cap's slope.
+  Column c of tile t goes to column `t * width + c` of the first, and to row `c * tiles + t` of the second.
 Every buffer is padded to whole tiles and blocks of ROWS, and what lies in the padding may be anything.
 """
 
@@ -15,21 +16,24 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench.kernels import backends
+from workbench.kernels.fp8.portable import card
 from workbench.kernels.launch import Val
+from workbench.kernels.logp.screened import rules
 from workbench.kernels.logp.workspace import ROWS, round_up
 
+PARTS = tl.constexpr(rules.PARTS)
 RECORD = tl.constexpr(16)  # floats a row: `Row` in csrc/screened_tiles.cu
-GAIN, OFFSET, ALONG, _, SCALE, ORIGIN, CONSTANT, SLOPE, TARGET, PICKED = map(tl.constexpr, range(10))
+GAIN, OFFSET, ALONG, SCALE, ORIGIN, CONSTANT, SLOPE, TARGET, PICKED = map(tl.constexpr, range(9))
 # Beyond the job's: the standard error of a usual logit and of the worst; the factor that the stored gradient lacks,
-# and that gradient's sum.
-USUAL, WORST, FACTOR, TAIL = map(tl.constexpr, range(10, 14))
+# and that gradient's sum; the count of heavy tokens.
+USUAL, WORST, FACTOR, TAIL, HEAVY = map(tl.constexpr, range(9, 14))
 
 
 class Head(NamedTuple):
     """Some tiles of the head, by slot."""
 
     codes: Tensor  # [tiles * width, H], e4m3
-    terms: Tensor  # [rank, and 1 for a bias; tiles * width]
+    terms: Tensor  # [1, or 2 with a bias; tiles * width]
     tiles: Tensor  # [tiles, 2]: the gain, and the count of tokens
 
 
@@ -42,13 +46,12 @@ class Job(NamedTuple):
     rows: int
     tiles: int
     part_tiles: int  # that meet one copy of the hidden states
-    rank: int
     softcap: float | None
     entropy: bool
     first_tile: int = 0
     partials: Tensor | None = None  # [padded rows, all tiles, 4]
     by_row: Tensor | None = None  # [padded rows, tiles * width], e4m3
-    by_token: Tensor | None = None  # its transpose
+    by_token: Tensor | None = None  # [tiles * width, padded rows]
 
     @property
     def padded_rows(self) -> int:
@@ -61,7 +64,7 @@ class Job(NamedTuple):
 
     @property
     def bias(self) -> bool:
-        return len(self.head.terms) > self.rank
+        return len(self.head.terms) > 1
 
 
 class Backend(Protocol):
@@ -74,9 +77,36 @@ def backend_named(name: str) -> Backend:
     return backends.module("logp.screened.hopper" if name == "hopper" else "logp.screened.portable")  # type: ignore[return-value]
 
 
+def tiles_a_part(vocab: int, width: int) -> int:
+    return -(-vocab // (rules.PARTS * width))
+
+
+def native(x: Tensor) -> bool:
+    """Whether its device converts to e4m3."""
+    return card(x.device)[0] == "e4m3"
+
+
+def warps_for(channels: int) -> int:
+    """They share a row, 16 channels a thread, so that a sum over rows never leaves the thread."""
+    return min(max(channels // 512, 1), 16)
+
+
 def empty_codes(like: Tensor, rows: int, columns: int) -> Tensor:
     """Bytes, with each row on a cache line."""
     return like.new_empty_strided((rows, columns), (round_up(columns, 128), 1), dtype=torch.uint8)
+
+
+@triton.jit
+def token_at(tile: Val, column: Val, part_tiles: Val) -> Val:
+    """A part's tiles follow one another, and take its tokens in turn. So frequent tokens and runs of similar ones lie
+    apart, and a tile's best two cover nearly all that matter."""
+    return (column * part_tiles + tile % part_tiles) * PARTS + tile // part_tiles
+
+
+@triton.jit
+def place_of(token: Val, part_tiles: Val) -> tuple[Val, Val]:
+    """Its tile and column."""
+    return token % PARTS * part_tiles + token // PARTS % part_tiles, token // PARTS // part_tiles
 
 
 @triton.jit
