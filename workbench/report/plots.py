@@ -106,6 +106,12 @@ def logarithmic(axes: Axes, which: str, ticks: Sequence[float] = (1,)) -> None:
     axis.set(major_locator=LogLocator(subs=ticks), major_formatter=PLAIN, minor_formatter=NullFormatter())
 
 
+def error_axis(axes: Axes) -> None:
+    logarithmic(axes, "x")
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0e}"))
+    axes.set_xlim(axes.get_xlim()[0] / 3, axes.get_xlim()[1] * 3)
+
+
 def limit_line(axes: Axes, value: float, text: str, vertical: bool = False) -> None:
     style: dict[str, Any] = {"textcoords": "offset points", "fontsize": 8.5, "color": "#333"}
     (axes.axvline if vertical else axes.axhline)(value, color="#333", linestyle="--", linewidth=1, zorder=1)
@@ -218,14 +224,23 @@ def errors(record: Record, races: Sequence[Race], measures: dict[str, str], titl
                     canvas.point(axes, row, error, names.index(name))
         if limits := [race["limits"][output][kind] for race in races if output in race.get("limits", {})]:
             limit_line(axes, max(limits), "limit", vertical=True)
-            logarithmic(axes, "x")
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0e}"))
-            axes.set_xlim(axes.get_xlim()[0] / 3, axes.get_xlim()[1] * 3)
+            error_axis(axes)
         axes.set_yticks(range(len(names)), names if axes is canvas.panels[0] else [""] * len(names))
         axes.set(title=output, xlabel="largest absolute error" if kind == "largest" else "relative rms error")
         axes.set_ylim(len(names) - 0.5, -1)
     canvas.drawn.clear()  # the axis names them
     return canvas.picture()
+
+
+def speed_against_error(canvas: Canvas, axes: Axes, races: Sequence[Race], output: str) -> None:
+    for race in races:
+        if baseline := ok_row(race, race["baseline"]):
+            for row in timed_rows(race).values():
+                if error := row.get("errors", {}).get(output, {}).get("rms"):
+                    canvas.point(axes, row, error, row.get("speedup", baseline["ms"] / row["ms"]))
+    limit_line(axes, 1, "")
+    error_axis(axes)
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
 
 
 def latency(record: Record) -> Picture:

@@ -1,6 +1,7 @@
 """The studies of notebooks/linear_logp.ipynb: their cases, oracle, work counts and peers."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import workbench as wb
 from workbench.kernels import sources
 from workbench.kernels.backends import is_hopper
+from workbench.kernels.logp import reference
 from workbench.measure.counts import gemm_flops
 from workbench.measure.study import Case, Contender, Study, Unavailable, Work
 from workbench.studies import parameters, peers
@@ -58,6 +60,15 @@ def logits_reference(logits: Tensor, target: Tensor) -> Tensor:
 def head_reference(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     widened = wide(weight)  # the chunks' gradients are then summed in fp32, as one GEMM would sum them
     return in_chunks(lambda h, t: _plain(F.linear(h, widened.to(h.dtype)), t), len(weight), hidden, target)
+
+
+def entropy_reference(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
+    widened = wide(weight)
+
+    def both(rows: Tensor, wanted: Tensor) -> Tensor:
+        return torch.stack(tuple(reference.linear_logp(rows, widened.to(rows.dtype), wanted, entropy=True)), 1)
+
+    return in_chunks(both, len(weight), hidden, target).unbind(1)
 
 
 def bare_gemm(hidden: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -121,6 +132,22 @@ def gradient_mib(case: Case) -> float:
     return float((case["tokens"] + case["vocab"]) * case["hidden"] * itemsize(case) / 2**20)
 
 
+def shape_of(case: Case) -> tuple[int, int, int]:
+    return case["tokens"], case["hidden"], case["vocab"]
+
+
+def shape_title(case: Case) -> str:
+    return "{:,} tokens × {:,} × {:,}".format(*shape_of(case))
+
+
+def head_study(
+    name: str, cases: list[Case], inputs: Inputs, baseline: str, yardsticks: Any = None, entropy: bool = False
+) -> Study:
+    plain, outputs = (entropy_reference, ["logp", "entropy"]) if entropy else (head_reference, ["logp"])
+    arguments = "hidden", "weight", "target"
+    return Study(name, cases, inputs, plain, baseline, head_work, yardsticks or {}, outputs, arguments)
+
+
 class Plan:
     """The cases that the parameters ask for. A size that is given replaces that size in every preset."""
 
@@ -137,6 +164,7 @@ class Plan:
         dtype = given["dtype"] or ("bfloat16" if self.on_gpu else "float32")
         self.heads: list[Case] = [dict(zip(axes, shape, strict=True), dtype=dtype) for shape in shapes]
         self.main = max(self.heads, key=lambda head: head["tokens"] * head["vocab"])
+        self.largest = sorted(self.heads, key=lambda head: math.prod(shape_of(head)))[-3:]
         self.sweep = sorted(given["sweep"] or self._until_eager_fails(device["memory_mib"]))
         self.logits: list[Case] = [
             {"batch": batch, "sequence": sequence, "vocab": vocab, "dtype": given["dtype"] or "float16"}
@@ -169,18 +197,13 @@ class Plan:
         names = {"outputs": ["logp"], "arguments": ["logits", "target"]}
         return Study("from logits", cases, inputs, logits_reference, self.baseline, logits_work, **names)  # type: ignore[arg-type]
 
-    def _head(self, name: str, cases: list[Case], inputs: Inputs, baseline: str, yardsticks: Any) -> Study:
-        arguments = "hidden", "weight", "target"
-        return Study(name, cases, inputs, head_reference, baseline, head_work, yardsticks, ["logp"], arguments)
-
     def head(self, kind: str, inputs: Inputs) -> Study:
-        return self._head(kind, [c | {"pass": kind} for c in self.heads], inputs, self.baseline, {GEMM: bare_gemm})
+        return head_study(kind, [c | {"pass": kind} for c in self.heads], inputs, self.baseline, {GEMM: bare_gemm})
 
     def half_ignored(self, inputs: Inputs) -> Study:
-        heads = sorted(self.heads, key=lambda head: head["tokens"] * head["hidden"] * head["vocab"])[-3:]
-        cases = [head | {"ignored": 0.5, "pass": kind} for kind in ("forward", "forward+backward") for head in heads]
-        return self._head("half ignored", cases, inputs, "workbench", {ALL_ROWS: lambda h, w, t: ours(h, w, t.relu())})
+        cases = [c | {"ignored": 0.5, "pass": kind} for kind in ("forward", "forward+backward") for c in self.largest]
+        return head_study("half ignored", cases, inputs, "workbench", {ALL_ROWS: lambda h, w, t: ours(h, w, t.relu())})
 
     def token_sweep(self, inputs: Inputs) -> Study:
         cases = [self.main | {"tokens": tokens, "pass": "forward+backward"} for tokens in self.sweep]
-        return self._head("sweep", cases, inputs, self.baseline, {})
+        return head_study("sweep", cases, inputs, self.baseline)

@@ -3,24 +3,25 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from workbench.measure.study import Case
 from workbench.report import plots, text
 from workbench.report.record import Record, Row
 from workbench.report.tables import Race, of_study, ok_row
 from workbench.report.text import Shown, figure
-from workbench.studies.linear_logp import ALL_ROWS, CHUNKED_LIGER, GEMM, KEEPING, TARGET_SHAPES, gemms, gradient_mib
+from workbench.studies.linear_logp import (
+    ALL_ROWS,
+    CHUNKED_LIGER,
+    GEMM,
+    KEEPING,
+    TARGET_SHAPES,
+    gemms,
+    gradient_mib,
+    shape_of,
+    shape_title,
+)
 from workbench.studies.targets import IN_GEMMS, relative_to, verdict
 
 FORWARD, TRAINING = "forward", "forward+backward"
 UNNAMED = "eager", "Liger", CHUNKED_LIGER, "Cut Cross-Entropy", "workbench, portable", GEMM  # in the sentence
-
-
-def _shape(case: Case) -> tuple[int, int, int]:
-    return case["tokens"], case["hidden"], case["vocab"]
-
-
-def _title(case: Case) -> str:
-    return "{:,} tokens × {:,} × {:,}".format(*_shape(case))
 
 
 def _largest(record: Record, study: str, count: int) -> list[Race]:
@@ -40,7 +41,7 @@ def headline(record: Record) -> list[dict[str, Any]]:
     return [
         {
             "title": f"{study}{more}",
-            "size": _title(race["case"]),
+            "size": shape_title(race["case"]),
             "study": study,
             "case": race["case"],
             "contender": name,
@@ -67,7 +68,7 @@ def sentence(record: Record) -> Shown:
         return f"{race['study']} takes {', or '.join(others)}, against {first}"
 
     chosen = [*_largest(record, FORWARD, 1), *_largest(record, TRAINING, 1)]
-    where = f"On {record['device']['name']}, at {_title(chosen[0]['case'])} in {chosen[0]['case']['dtype']}"
+    where = f"On {record['device']['name']}, at {shape_title(chosen[0]['case'])} in {chosen[0]['case']['dtype']}"
     return text.paragraph(f"{where}, {'; '.join(map(clause, chosen))}.", bold=True)
 
 
@@ -118,9 +119,9 @@ TARGETS = (
 def _head_targets(record: Record) -> Iterator[list[str]]:
     for target in TARGETS:
         measured = {
-            _shape(race["case"]): target.measure(row, race) if (row := ok_row(race, target.contender)) else None
+            shape_of(race["case"]): target.measure(row, race) if (row := ok_row(race, target.contender)) else None
             for race in of_study(record, target.study)
-            if _shape(race["case"]) in TARGET_SHAPES
+            if shape_of(race["case"]) in TARGET_SHAPES
             and race["case"]["dtype"] == "bfloat16"
             and target.kind in (None, race["case"]["pass"])
         }
@@ -159,7 +160,7 @@ def time_against_memory(record: Record) -> plots.Picture:
     for axes, race in zip(canvas.panels, chosen, strict=True):
         count, gemm = gemms(race["case"]), ok_row(race, GEMM)
         floor = (count * gemm["ms"], f"{count} bare GEMM{'s' * (count > 1)}") if gemm else None
-        plots.time_against_memory(canvas, axes, race, f"{race['study']}\n{_title(race['case'])}", floor)
+        plots.time_against_memory(canvas, axes, race, f"{race['study']}\n{shape_title(race['case'])}", floor)
         plots.name_point(canvas, axes, race, "workbench", "workbench", below=count == 1)
         plots.name_point(canvas, axes, race, KEEPING, "large workspace", below=True)
     return canvas.picture(headline=True)

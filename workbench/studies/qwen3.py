@@ -1,13 +1,10 @@
 """The studies of notebooks/qwen3.ipynb: a model's head on its own hidden states, with the model on the device."""
 
 import functools
+import statistics
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
-
-from workbench.kernels.logp import reference
 from workbench.measure import capacity, worker
 from workbench.measure.race import Row
 from workbench.measure.study import Case, Contender, Study
@@ -25,11 +22,12 @@ from workbench.studies import (
     parameters,
     peers,
     sampling,
+    screening,
 )
 from workbench.studies.run import Run
 
 T = TypeVar("T")
-KERNEL_FILES = *sampling.KERNEL_FILES, "causal_lm/*.py"
+KERNEL_FILES = *sampling.KERNEL_FILES, *screening.KERNEL_FILES, "causal_lm/*.py"
 PARAMETERS = {
     "model": parameters.line,
     "weights": parameters.choice({"real": "real", "random": "random"}),
@@ -47,15 +45,6 @@ GPU_PRESET: dict[str, Any] = {
     "step": (16, 8, 16, 16),
 }
 CPU_PRESET: dict[str, Any] = {"dtype": "float32", "tokens": (64, 256), "text": (4, 256), "step": (2, 4, 4, 4)}
-
-
-def _entropy_reference(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
-    widened = linear_logp.wide(weight)
-
-    def both(rows: Tensor, wanted: Tensor) -> Tensor:
-        return torch.stack(tuple(reference.linear_logp(rows, widened.to(rows.dtype), wanted, entropy=True)), 1)
-
-    return linear_logp.in_chunks(both, len(weight), hidden, target).unbind(1)
 
 
 class Plan:
@@ -85,18 +74,25 @@ class Plan:
     def compiled(self, function: Contender) -> dict[str, Contender]:
         return peers.compiled(function, self.on_gpu)
 
-    def _study(self, name: str, counts: list[int], inputs: Any, plain: Contender, baseline: str, *more: str) -> Study:
+    def _heads(self, *counts: int) -> list[Case]:
         head = {key: self.facts[key] for key in ("hidden", "vocab", "dtype", "weights")}
-        cases: list[Case] = [{"tokens": count, **head, "pass": HEAD} for count in counts]
-        names: dict[str, Any] = {"outputs": ["logp", *more], "arguments": ["hidden", "weight", "target"]}
-        return Study(name, cases, inputs, plain, baseline, linear_logp.head_work, **names)
+        return [{"tokens": count, **head, "pass": HEAD} for count in counts]
+
+    @property
+    def _whole_text(self) -> list[Case]:
+        return self._heads(min(self.facts["tokens"], self.tokens[-1]))
 
     def head(self, inputs: linear_logp.Inputs) -> Study:
-        return self._study(HEAD, self.tokens, inputs, linear_logp.head_reference, self.baseline)
+        return linear_logp.head_study(HEAD, self._heads(*self.tokens), inputs, self.baseline)
 
     def with_entropy(self, inputs: linear_logp.Inputs) -> Study:
-        count = min(self.facts["tokens"], self.tokens[-1])
-        return self._study(ENTROPY, [count], inputs, _entropy_reference, "eager", "entropy")
+        return linear_logp.head_study(ENTROPY, self._whole_text, inputs, "eager", entropy=True)
+
+    def screening_speed(self, inputs: linear_logp.Inputs) -> Study:
+        return screening.speed(self._heads(statistics.median_low(self.tokens)), inputs, self.baseline)
+
+    def screening_error(self, inputs: linear_logp.Inputs) -> Study:
+        return screening.error(self._whole_text, inputs)
 
     def step(self, baseline: str) -> Study:
         sizes = dict(zip(("prompts", "group", "prompt_tokens", "new_tokens"), self.preset["step"], strict=True))

@@ -45,6 +45,12 @@ def _outliers(hidden: Tensor, weight: Tensor, in_hidden: float, in_head: float) 
     weight[:, channels] *= in_head
 
 
+def _few_channels(hidden: Tensor, weight: Tensor) -> None:
+    """The outliers then make up nearly all of each logit, whose errors do not average out over the channels."""
+    _outliers(hidden, weight, 1000, 1)
+    hidden *= 6 * hidden.shape[1] ** 0.5 / hidden.norm(dim=1, keepdim=True)
+
+
 HARD: dict[str, Shape] = {
     "flat": _flat,
     "3,000 near-equal best tokens": functools.partial(_crowd, tokens=3000, leaders=0, lead=0),
@@ -53,7 +59,8 @@ HARD: dict[str, Shape] = {
     "100 near-equal tokens under 5": functools.partial(_crowd, tokens=100, leaders=5, lead=5),
     "600 candidates": functools.partial(_crowd, tokens=0, leaders=600, lead=0),
     "hidden channels × 1,000": functools.partial(_outliers, in_hidden=1000, in_head=1),
-    "the same, and the head's ÷ 1,000": functools.partial(_outliers, in_hidden=1000, in_head=1e-3),
+    "the same, scaled back to peaked rows": _few_channels,
+    "hidden channels × 1,000, the head's ÷ 1,000": functools.partial(_outliers, in_hidden=1000, in_head=1e-3),
     "head channels × 1,000": functools.partial(_outliers, in_hidden=1, in_head=1000),
 }
 
@@ -65,9 +72,12 @@ def drawn_targets(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def inputs(case: Case, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """`case["softmax"]` is PEAKED or a key of HARD."""
+    """`case["softmax"]` is PEAKED or a key of HARD, for which every eighth target is uniform."""
     hidden = torch.randn(case["tokens"], case["hidden"], device=device)
     weight = torch.randn(case["vocab"], case["hidden"], device=device) / case["hidden"] ** 0.5
     (HARD | {PEAKED: _peaked})[case["softmax"]](hidden, weight)
     hidden, weight = (x.to(getattr(torch, case["dtype"])) for x in (hidden, weight))
-    return hidden, weight, drawn_targets(hidden, weight)
+    target = drawn_targets(hidden, weight)
+    if case["softmax"] in HARD:
+        target[::8].random_(len(weight))
+    return hidden, weight, target

@@ -35,7 +35,7 @@ def test_most_peaked_rows_are_screened_and_flat_ones_are_exact(path):
 
 @each_type
 def test_every_option(path):
-    hidden, weight, target = shaped(path)
+    hidden, weight, target = shaped(path, rows=None if path.device == "cuda" else 30)
     bias = path.randn(len(weight)).bfloat16().to(path.dtype)
     temperature = torch.rand(len(target), device=path.device) * 0.5 + 0.6
     target[2::5], hidden[2::5], temperature[1] = -100, torch.nan, 0

@@ -41,13 +41,14 @@ class _Operands:
         direction = torch.nn.functional.normalize((common.mean(0) - mean) / spread, dim=0, eps=1e-30)
 
         self.gains = (torch.arange(vocab, device=hidden.device) % TILES * rules.GOLDEN % 1).exp2()
-        self.head, self.terms = hidden.new_empty((vocab, depth), dtype=E4M3), hidden.new_empty(vocab)
+        self.head = hidden.new_empty((vocab, depth), dtype=torch.bfloat16)  # which a CPU widens far faster than FP8
+        self.terms = hidden.new_empty(vocab)
         peak, step = hidden.new_zeros(depth), max(CHUNK_BYTES // 4 // depth, 1)
         for tokens in (slice(start, start + step) for start in range(0, vocab, step)):
             x = (p.weight[tokens].float() - mean) / spread
             self.terms[tokens] = x @ direction
             x.addr_(self.terms[tokens], direction, alpha=-1)
-            self.head[tokens], peak = x / self.gains[tokens, None], peak.maximum(x.abs().amax(0))
+            self.head[tokens], peak = (x / self.gains[tokens, None]).to(E4M3), peak.maximum(x.abs().amax(0))
 
         # Row by row: the dither follows the last bits, which in a matrix product would depend on the batch.
         self.offset, self.along = hidden @ mean, (hidden * spread * direction).sum(1)

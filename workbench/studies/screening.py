@@ -1,0 +1,41 @@
+"""The studies of `precision="screened"`, which the linear_logp and Qwen3 notebooks share.
+
+They are in bf16 whatever the notebook's type, since its error is set against that of bf16 logits.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+import workbench as wb
+from workbench.measure.study import Case, Study
+from workbench.studies import linear_logp, softmaxes
+
+KERNEL_FILES = "logp/screened/*.py", "csrc/screened_tiles.cu", "fp8/*.py", "csrc/fp8_*"  # beside the exact kernels'
+SCREENED = "workbench, screened"
+SPEED, ERROR = "screening", "screening's error"
+HARD_TOKENS = 1024
+
+
+def screened(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Any:
+    return wb.linear_logp(hidden, weight, target, precision="screened", **options)
+
+
+def speed(heads: Sequence[Case], inputs: linear_logp.Inputs, baseline: str) -> Study:
+    cases = [head | {"dtype": "bfloat16", "pass": kind} for kind in ("forward", "forward+backward") for head in heads]
+    return linear_logp.head_study(SPEED, cases, inputs, baseline)
+
+
+def error(heads: Sequence[Case], inputs: linear_logp.Inputs) -> Study:
+    cases = [head | {"dtype": "bfloat16", "pass": "forward+backward"} for head in heads]
+    return linear_logp.head_study(ERROR, cases, inputs, "eager", entropy=True)
+
+
+def peaked(plan: linear_logp.Plan) -> Study:
+    return speed([head | {"softmax": softmaxes.PEAKED} for head in plan.largest], softmaxes.inputs, plan.baseline)
+
+
+def hard(plan: linear_logp.Plan) -> Study:
+    head = plan.main | {"tokens": min(plan.main["tokens"], HARD_TOKENS)}
+    return error([head | {"softmax": name} for name in (softmaxes.PEAKED, *softmaxes.HARD)], softmaxes.inputs)
