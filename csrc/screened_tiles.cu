@@ -8,7 +8,7 @@
 constexpr int ITEM_BYTES = 1;
 #include "logp_products.cuh"
 
-// The launcher defines STORE, ENTROPY, BIAS and SOFTCAP as 0 or 1.
+// The launcher defines STEPS, and STORE, ENTROPY, BIAS and SOFTCAP as 0 or 1.
 constexpr float MASKED = -1e30f;
 
 struct alignas(16) Row {  // its fields are those of tiles.py
@@ -26,7 +26,7 @@ struct Arguments {
   float* partials;
   char *by_row, *by_token;
   int first, rows, padded_rows, first_tile, tiles, part_tiles, all_tiles, terms_pitch, row_pitch, token_pitch;
-  int depth, band;
+  int stored_columns, depth, band;
   float softcap, lost;
 };
 
@@ -54,6 +54,11 @@ __device__ inline void activate(Sums& z, const Arguments& p, const Row* rows, in
     }
   }
   if (SOFTCAP) FOR(r, 4) FOR(i, COLUMNS) Z(r, i) = p.softcap * tanhf(Z(r, i) * inverse_cap);
+}
+
+__device__ inline void store_row(const u32 (&words)[COLUMNS / 4], const Arguments& p, int row, int tile) {
+  uint4* to = reinterpret_cast<uint4*>(p.by_row + u64(row) * p.row_pitch + tile * BN) + threadIdx.x % 4;
+  FOR(run, 3) __stcs(to + 4 * run, uint4{words[4 * run], words[4 * run + 1], words[4 * run + 2], words[4 * run + 3]});
 }
 
 __device__ inline void reduce(Sums& z, const Arguments& p, int first_row, int tile) {
@@ -91,6 +96,14 @@ __device__ inline void reduce(Sums& z, const Arguments& p, int first_row, int ti
     const float total = quad_sum(totals[0] + totals[1]), moment = ENTROPY ? quad_sum(moments[0] + moments[1]) : 0;
     const u64 place = (u64(first_row + r) * p.all_tiles + tile) * 4 + quad;
     p.partials[place] = quad == 0 ? best : quad == 1 ? second : quad == 2 ? total : moment;
+    if (tile * BN < p.stored_columns) {
+      u32 words[COLUMNS / 4];
+      // Added to 2^23, a number up to 255 is rounded into the last byte.
+      const auto code = [&](int i) { return __float_as_int(fminf((best - Z(r, i)) * (scale * STEPS), 255) + 0x1p23f); };
+      const auto pair = [&](int i) { return __byte_perm(code(i), code(i + 1), 0x40); };
+      FOR(w, COLUMNS / 4) words[w] = __byte_perm(pair(4 * w), pair(4 * w + 2), 0x5410);
+      store_row(words, p, first_row + r, tile);
+    }
   }
 }
 
@@ -104,7 +117,6 @@ __device__ inline u32 round_four(float a, float b, float c, float d) {
 }
 
 __device__ inline void store(Sums& z, const Arguments& p, int first_row, int tile) {
-  const int mine = threadIdx.x % 4 * 16;
   const float inverse_cap = 1 / p.softcap;
   u32 words[4][COLUMNS / 4];
   FOR(r, 4) {
@@ -116,17 +128,11 @@ __device__ inline void store(Sums& z, const Arguments& p, int first_row, int til
       Z(r, i) = exp2_fast(x) * bracket * (SOFTCAP ? fmaf(-tanh, tanh, 1) : 1);
     }
     FOR(w, COLUMNS / 4) words[r][w] = round_four(Z(r, 4 * w), Z(r, 4 * w + 1), Z(r, 4 * w + 2), Z(r, 4 * w + 3));
-    if (p.by_row) {
-      uint4* to = reinterpret_cast<uint4*>(p.by_row + u64(first_row + r) * p.row_pitch + tile * BN + mine);
-      FOR(run, 3) {
-        const u32* four = words[r] + 4 * run;
-        __stcs(to + 4 * run, uint4{four[0], four[1], four[2], four[3]});
-      }
-    }
+    if (p.by_row) store_row(words[r], p, first_row + r, tile);
   }
   if (!p.by_token) return;
   const u64 column_bytes = u64(p.tiles) * p.token_pitch;
-  char* to = p.by_token + mine * column_bytes + u64(tile) * p.token_pitch + first_row;
+  char* to = p.by_token + threadIdx.x % 4 * 16 * column_bytes + u64(tile) * p.token_pitch + first_row;
   FOR(w, COLUMNS / 4) FOR(half, 2) {
     const u32 upper = __byte_perm(words[0][w], words[1][w], half ? 0x7362 : 0x5140);
     const u32 lower = __byte_perm(words[2][w], words[3][w], half ? 0x7362 : 0x5140);

@@ -39,10 +39,10 @@ def screened(rows, dtype, every_option):
     target = torch.zeros(rows + 1, dtype=torch.int64)[rows % 2 :][:rows]
     options = {"bias": bias, "temperature": torch.ones(rows), "softcap": 30.0, "entropy": True} if every_option else {}
     screened_backward.counts = lambda *_: [rows // 4, rows - rows // 4, 31 * rows]  # no kernel has run to count them
-    result = wb.linear_logp(
-        hidden, weight, target, workspace=1 << 20, precision="screened", backend="triton", **options
-    )
-    (sum(result) if every_option else result).sum().backward()
+    options |= {"precision": "screened", "backend": "triton"}
+    for workspace in 1 << 20, 1 << 30:
+        result = wb.linear_logp(hidden, weight, target, workspace=workspace, **options)
+        (sum(result) if every_option else result).sum().backward()
 
 
 def sampling(rows, dtype, every_option):

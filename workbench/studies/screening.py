@@ -9,17 +9,24 @@ from typing import Any
 from torch import Tensor
 
 import workbench as wb
+from workbench.kernels.logp.workspace import DEFAULT, ROWS, round_up
 from workbench.measure.study import Case, Study
 from workbench.studies import linear_logp, softmaxes
 
 KERNEL_FILES = "logp/screened/*.py", "csrc/screened_tiles.cu", "fp8/*.py", "csrc/fp8_*"  # beside the exact kernels'
-SCREENED = "workbench, screened"
+SCREENED, SAVING = "workbench, screened", "workbench, screened, large workspace"
 SPEED, ERROR = "screening", "screening's error"
 HARD_TOKENS = 1024
 
 
 def screened(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Any:
     return wb.linear_logp(hidden, weight, target, precision="screened", **options)
+
+
+def saving(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
+    """With room for every FP8 logit, so that the backward pass recomputes none."""
+    logits = round_up(len(hidden), ROWS) * len(weight)
+    return screened(hidden, weight, target, workspace=DEFAULT + logits * 9 // 8)
 
 
 def speed(heads: Sequence[Case], inputs: linear_logp.Inputs, baseline: str) -> Study:

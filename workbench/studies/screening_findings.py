@@ -8,14 +8,14 @@ from workbench.report.record import Record
 from workbench.report.tables import Race, of_study, ok_row
 from workbench.report.text import Shown, figure
 from workbench.studies.linear_logp import TARGET_SHAPES, gradient_mib, shape_of, shape_title
-from workbench.studies.screening import ERROR, SCREENED, SPEED
+from workbench.studies.screening import ERROR, SAVING, SCREENED, SPEED
 from workbench.studies.softmaxes import HARD
 from workbench.studies.targets import verdict
 
 FORWARD, TRAINING = "forward", "forward+backward"
 OUTPUTS = "logp", "entropy", "gradient of hidden", "gradient of weight"
 LEAST_SPEEDUPS = {FORWARD: (1.6, 1.8, 1.8), TRAINING: (1.4, 1.4, 1.4)}  # at each of TARGET_SHAPES
-MOST_MIB = 1024
+MOST_MIB, AIM = 1024, 2
 
 
 def _passes(record: Record, kind: str) -> list[Race]:
@@ -52,6 +52,8 @@ def _speed_targets(record: Record) -> Iterator[list[str]]:
                 if kind == TRAINING:
                     mib = row["mib"] - gradient_mib(race["case"]) if row else None
                     yield ["MiB above the gradients", f"≤ {MOST_MIB:,}", figure(mib), verdict([mib], most=MOST_MIB)]
+                    speedup = (ok_row(race, SAVING) or {}).get("speedup")
+                    yield ["with the large workspace", f"aim: {AIM}", figure(speedup), verdict([speedup], least=AIM)]
 
 
 def speed_targets(record: Record) -> Shown:

@@ -7,8 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import workbench as wb
-from tests.kernels.logp.oracle import assert_screened, leaves, shaped, upstream
-from tests.kernels.paths import Path, bf16, compiled, each_gpu_path, each_path, each_type
+from tests.kernels.logp.oracle import as_tuple, assert_screened, leaves, shaped, upstream
+from tests.kernels.paths import GPU, GPU_PATHS, Path, bf16, compiled, each_gpu_path, each_path, each_type, fp32, param
+from workbench.kernels.logp.workspace import DEFAULT, ROWS, round_up
 from workbench.measure.timers import capture
 from workbench.studies import corpus, softmaxes
 
@@ -49,7 +50,7 @@ def test_masked_tokens_and_targets_in_the_tail(path):
     bias = path.randn(len(weight)) * 0
     bias[1::3], bias[200:1000] = -torch.inf, -torch.inf
     target = path.targets(len(hidden), len(weight) // 3 - 400) * 3 + 1002
-    assert_screened(path, SMALL, hidden, weight, target, bias, entropy=True)
+    assert_screened(path, SMALL, hidden, weight, target, bias, entropy=True, workspace=1 << 30)
 
 
 @each_path
@@ -72,8 +73,27 @@ def test_views_and_the_least_workspace(path):
 
 
 @each_gpu_path
-def test_more_rows_than_a_slab(path):
-    assert_screened(path, SMALL, *shaped(path, rows=17_000, depth=256, vocab=12_000), workspace=16 << 20)
+@pytest.mark.parametrize("workspace", [16 << 20, 450 << 20, 1 << 30])
+def test_many_rows(path, workspace):
+    assert_screened(path, SMALL, *shaped(path, rows=17_000, depth=256, vocab=12_000), workspace=workspace)
+
+
+@pytest.mark.parametrize("path", [param("triton", "cpu", fp32), *GPU_PATHS])
+@pytest.mark.parametrize("options", [{}, {"softcap": 50.0, "entropy": True}], ids=["plain", "options"])
+def test_saved_logits_give_the_gradients_of_recomputed_ones(path, options):
+    hidden, weight, target = shaped(path)
+    target[1], grad = -100, upstream(target)
+
+    def results(workspace):
+        inputs = leaves(hidden, weight)
+        total = sum(as_tuple(screened(path, *inputs, target, workspace=workspace, **options)))
+        return total, *torch.autograd.grad(total, inputs, grad)
+
+    some = DEFAULT + round_up(len(target), ROWS) * len(weight) // 2
+    (scores, *saved), (expected, *recomputed) = results(some), results(DEFAULT)
+    assert torch.equal(scores, expected)
+    for a, b in zip(saved, recomputed, strict=True):
+        assert 0 < (a - b).float().norm() < b.float().norm() * (3e-3 if path.dtype == bf16 else 1e-3)
 
 
 @each_path
@@ -132,6 +152,16 @@ def test_compiled(path):
     assert_screened(path, SMALL, *shaped(path), call=compiled(wb.linear_logp, path), entropy=True)
 
 
+def test_a_compiled_graph_serves_every_row_count():
+    hidden, weight, target = shaped(path := Path("triton", "cuda" if GPU else "cpu", fp32), rows=300, vocab=700)
+    function = compiled(functools.partial(screened, path, workspace=DEFAULT + 500_000), path)
+    target[3:] = -100
+    for rows in 4, 5, 300:  # the second call goes dynamic; 300 rows leave room for fewer parts
+        inputs = *leaves(hidden[:rows].clone(), weight), target[:rows].clone()
+        with torch.compiler.set_stance("fail_on_recompile" if rows == 300 else "default"):
+            assert torch.equal(function(*inputs), screened(path, *inputs))
+
+
 @each_gpu_path
 def test_a_cuda_graph_follows_its_inputs(path):
     hidden, weight, target = shaped(path)
@@ -157,6 +187,11 @@ def test_over_a_support_it_is_exact():
     support = torch.cat([target[:, None], torch.randint(len(weight), (len(target), 9))], 1)
     exact = wb.linear_logp(hidden, weight, target, support=support)
     assert torch.equal(screened(path, hidden, weight, target, support=support), exact)
+
+
+def test_a_head_past_the_limit_is_exact():
+    inputs = shaped(path := Path("torch", "cpu", bf16), rows=4, depth=16_392, vocab=600)
+    assert torch.equal(screened(path, *inputs), wb.linear_logp(*inputs))
 
 
 @pytest.mark.parametrize("precision", ["fp8", "Screened", None, True])

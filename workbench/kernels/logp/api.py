@@ -46,7 +46,7 @@ def linear_logp(
         vocab_start: this rank's first token. By default the ranks' rows follow one another.
         workspace: scratch bytes, 384 MiB by default. With 2 bytes a bf16 logit, nothing is recomputed.
         precision: "screened" computes every logit in FP8, and the target and the tokens that carry weight again in
-            full. Its error stays below that of logits that are rounded to bf16. See docs/screened.md.
+            full. Its rms error stays below that of logits that are rounded to bf16. See docs/screened.md.
         check: raise `ValueError` for a bad id or temperature. Otherwise, and in graphs, that row is NaN.
         backend: "hopper", "triton" or "torch". By default the fastest that can run.
     """

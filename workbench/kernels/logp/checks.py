@@ -12,6 +12,7 @@ from workbench.kernels import backends, expect
 from workbench.kernels.logp import spans
 from workbench.kernels.logp import workspace as budget
 from workbench.kernels.logp.problem import Problem
+from workbench.kernels.logp.screened.rules import LARGEST_HEAD
 
 PRECISIONS = "exact", "screened"
 
@@ -22,6 +23,10 @@ def _ascending(support: Tensor, target: Tensor) -> Tensor:
         expected = f"({''.join(f'{size}, ' for size in target.shape)}K) with K > 0, to match target"
         raise ValueError(f"support must have shape {expected}, got {tuple(support.shape)}")
     return support.sort(-1).values.contiguous()
+
+
+def _fits_screening(weight: Tensor | None) -> bool:
+    return weight is not None and weight.shape[0] <= LARGEST_HEAD[0] and weight.shape[1] <= LARGEST_HEAD[1]
 
 
 def checked(
@@ -80,7 +85,7 @@ def checked(
         expect.whole("ignore_index", ignore_index),
         bool(entropy),
         workspace,
-        precision == "screened" and support is None,  # over a support, every token is kept
+        precision == "screened" and support is None and _fits_screening(weight),
         grad and any(t is not None and t.requires_grad for t in (x, weight, bias)),
         backends.named(backend, x),
         None if group is None else group.group_name,

@@ -54,7 +54,7 @@ def backward(
                 gradient.zero_()
     if rows:
         e = entries(p, packing, stats, upstream, kept, starts, rows, listed, records)
-        hidden_sums = add_tails(backend, p, packing, rows, frame, records, e, sums)
+        hidden_sums = add_tails(backend, p, packing, rows, frame, records, saved, e, sums)
         if of_x is not None and hidden_sums is not None:
             finish_hidden(p, packing, e, records, frame, hidden_sums, of_x)
         if of_weight is not None or of_bias is not None:

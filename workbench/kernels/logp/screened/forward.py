@@ -15,6 +15,7 @@ from workbench.kernels.logp.screened import head, hidden
 from workbench.kernels.logp.screened.frame import frame_of
 from workbench.kernels.logp.screened.rescore import EXACT, SCREENED, SUMMARY, VERDICT, rescore
 from workbench.kernels.logp.screened.rules import PARTS, kept_views
+from workbench.kernels.logp.screened.saved import saved_views, scratch
 from workbench.kernels.logp.screened.tiles import Backend, Job, backend_named, empty_codes, tiles_a_part
 from workbench.kernels.logp.softmax import STATS
 from workbench.kernels.logp.workspace import ROWS, even_parts, round_up
@@ -48,13 +49,15 @@ def _screen(backend: Backend, p: Problem, scores: Scores) -> Tensor:
     depth, part_tiles = frame.shape[1], tiles_a_part(p.vocab, backend.WIDTH)
     tiles = PARTS * part_tiles
     # Each slab of rows rounds the head again, so the rows' sums come first. The rest holds as many parts as fit.
-    slab = even_parts(p.rows, p.workspace * 5 // 8 // (16 * tiles), ROWS)
+    budget = scratch(p, scores.kept)
+    slab = even_parts(p.rows, budget * 5 // 8 // (16 * tiles), ROWS)
     part_bytes = (part_tiles * backend.WIDTH + slab) * round_up(depth, 128)
-    at_once = even_parts(PARTS, (p.workspace - 16 * tiles * slab) // part_bytes, 1)
+    at_once = even_parts(PARTS, (budget - 16 * tiles * slab) // part_bytes, 1)
 
     rounded = head.empty_head(p, frame, at_once * part_tiles, backend.WIDTH)
     copies, records = empty_codes(frame, at_once * slab, depth), hidden.blank_records(frame, slab)
     partials, unscreened = frame.new_empty((slab, tiles, 4)), frame.new_empty(p.rows, dtype=torch.int32)
+    saved = saved_views(p, scores.kept, backend.WIDTH)
     for first in range(0, p.rows, slab):
         rows = range(p.rows)[first : first + slab]
         for parts in (range(PARTS)[part : part + at_once] for part in range(0, PARTS, at_once)):
@@ -64,7 +67,9 @@ def _screen(backend: Backend, p: Problem, scores: Scores) -> Tensor:
                 hidden.describe(p, packing, frame, rows, part_tiles, records)
             hidden.round_hidden(p, packing, frame, rows, records, parts, copies)
             sizes = packing.scored, first, len(rows), len(parts) * part_tiles, part_tiles
-            backend.run(Job(copies, rounded, records, *sizes, p.softcap, p.entropy, parts.start * part_tiles, partials))
+            results = parts.start * part_tiles, partials, saved.codes[first:]
+            backend.run(Job(copies, rounded, records, *sizes, p.softcap, p.entropy, *results))
+        saved.best[rows.start : rows.stop] = partials[: len(rows), : saved.best.shape[1], 0]
         rescore(p, packing, rows, records, partials, unscreened, scores)
     return unscreened
 

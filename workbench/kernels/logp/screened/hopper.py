@@ -6,15 +6,16 @@ import struct
 
 from workbench.kernels import jit
 from workbench.kernels.logp import hopper as exact
+from workbench.kernels.logp.screened import rules
 from workbench.kernels.logp.screened.tiles import Job
 
 WIDTH = exact.BN
 FLAGS = "STORE", "ENTROPY", "BIAS", "SOFTCAP"
-ARGUMENTS = struct.Struct("7P 12i 2f")  # `Arguments` in screened_tiles.cu
+ARGUMENTS = struct.Struct("7P 13i 2f 0P")  # `Arguments` in screened_tiles.cu
 
 
 def defines(*flags: int) -> jit.Defines:
-    return *zip(FLAGS, flags, strict=True), *exact.tile_defines(itemsize=1)
+    return *zip(FLAGS, flags, strict=True), ("STEPS", rules.STEPS), *exact.tile_defines(itemsize=1)
 
 
 @functools.cache
@@ -44,6 +45,7 @@ def run(job: Job) -> None:
         job.part_tiles,
         0 if job.partials is None else job.partials.shape[1],
         *[0 if matrix is None else matrix.stride(0) for matrix in (job.head.terms, job.by_row, job.by_token)],
+        job.stored_columns,
         depth,
         plan.band,
         job.softcap or 1.0,

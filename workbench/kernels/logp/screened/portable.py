@@ -14,11 +14,12 @@ from workbench.kernels.logp.softmax import exponential, soft_cap, through_cap
 
 WIDTH = 128
 BM, BN, BK, BAND = map(tl.constexpr, (128, WIDTH, 64, 16))
-MASKED, LARGEST = tl.constexpr(rules.MASKED), tl.constexpr(rules.LARGEST)
+MASKED, LARGEST, STEPS = map(tl.constexpr, (rules.MASKED, rules.LARGEST, rules.STEPS))
 
 
 @triton.jit
-def _reduce(z: Val, record: Ptr, tile: Int, columns: Int, to: Ptr, ENTROPY: tl.constexpr) -> None:
+def _reduce(z: Val, record: Ptr, tile: Int, columns: Int, to: Ptr, ENTROPY: tl.constexpr) -> Val:
+    """Returns each logit's bits above the best."""
     column = tl.arange(0, BN)[None, :]
     target = tl.load(record + fields.TARGET).to(tl.int32, bitcast=True) - tile * 256
     hit = column == target[:, None]
@@ -31,23 +32,34 @@ def _reduce(z: Val, record: Ptr, tile: Int, columns: Int, to: Ptr, ENTROPY: tl.c
     tl.store(to + 1, tl.max(tl.where(z == best[:, None], float("-inf"), z), 1))
     tl.store(to + 2, tl.sum(e, 1))
     tl.store(to + 3, tl.sum(e * x, 1) if ENTROPY else 0.0)
+    return x
 
 
 @triton.jit
-def _gradient(z: Val, record: Ptr, softcap: Val | None, ENTROPY: tl.constexpr) -> Val:
+def store_gradient(
+    z: Val, records: Ptr, row: Val, tile: Int, column: Val, tiles: Int, softcap: Val | None, by_row: Ptr | None,
+    row_pitch: Int, by_token: Ptr | None, token_pitch: Int, WIDTH: tl.constexpr, ENTROPY: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:  # fmt: skip
+    record = records + row * RECORD
     e, x = exponential(z, tl.load(record + fields.ORIGIN)[:, None], tl.load(record + fields.SCALE)[:, None])
     bracket = tl.load(record + fields.CONSTANT)[:, None]
     if ENTROPY:
         bracket = bracket + tl.load(record + fields.SLOPE)[:, None] * x
-    return tl.minimum(tl.maximum(through_cap(e * bracket, z, softcap), -LARGEST), LARGEST)
+    codes = encode_e4m3(tl.minimum(tl.maximum(through_cap(e * bracket, z, softcap), -LARGEST), LARGEST), NATIVE)
+    if by_row is not None:
+        tl.store(by_row + row.to(tl.int64)[:, None] * row_pitch + (tile * WIDTH + column)[None, :], codes)
+    if by_token is not None:
+        tl.store(by_token + (column * tiles + tile).to(tl.int64)[None, :] * token_pitch + row[:, None], codes)
 
 
-@kernel("first", "rows", "first_tile", "tiles", "part_tiles")
+@kernel("first", "rows", "first_tile", "tiles", "part_tiles", "stored_columns")
 def _screened_tiles(
     hidden: Ptr, head: Ptr, pitch: Int, depth: Int, terms: Ptr, terms_pitch: Int, tile_records: Ptr, records: Ptr,
     count: Ptr, first: Int, rows: Int, padded_rows: Int, first_tile: Int, tiles: Int, part_tiles: Int,
     softcap: Val | None, partials: Ptr | None, all_tiles: Int, by_row: Ptr | None, row_pitch: Int,
-    by_token: Ptr | None, token_pitch: Int, BIAS: tl.constexpr, ENTROPY: tl.constexpr, ENCODING: tl.constexpr,
+    by_token: Ptr | None, token_pitch: Int, stored_columns: Int, BIAS: tl.constexpr, ENTROPY: tl.constexpr,
+    ENCODING: tl.constexpr,
 ) -> None:  # fmt: skip
     block, tile = tile_of_program(tl.cdiv(rows, BM), tiles, BAND)
     if block * BM >= tl.load(count) - first:
@@ -71,14 +83,15 @@ def _screened_tiles(
 
     if partials is not None:
         to = partials + (row.to(tl.int64) * all_tiles + first_tile + tile) * 4
-        _reduce(z, record, first_tile + tile, tl.load(tile_records + 2 * tile + 1), to, ENTROPY)
+        x = _reduce(z, record, first_tile + tile, tl.load(tile_records + 2 * tile + 1), to, ENTROPY)
+        if (first_tile + tile) * BN < stored_columns:
+            at = row.to(tl.int64)[:, None] * row_pitch + (first_tile * BN + column)[None, :]
+            tl.store(by_row + at, tl.minimum(0.5 - x * STEPS, 255.0).to(tl.uint8))
     else:
-        codes = encode_e4m3(_gradient(z, record, softcap, ENTROPY), ENCODING == "e4m3")
-        if by_row is not None:
-            tl.store(by_row + row.to(tl.int64)[:, None] * row_pitch + column[None, :], codes)
-        if by_token is not None:
-            in_part = (tl.arange(0, BN) * tiles + tile).to(tl.int64)
-            tl.store(by_token + in_part[None, :] * token_pitch + row[:, None], codes)
+        store_gradient(
+            z, records, row, tile, tl.arange(0, BN), tiles, softcap, by_row, row_pitch, by_token, token_pitch, BN,
+            ENTROPY, ENCODING == "e4m3",
+        )  # fmt: skip
 
 
 def run(job: Job) -> None:
@@ -87,5 +100,5 @@ def run(job: Job) -> None:
         job.hidden, codes, codes.stride(0), codes.shape[1], terms, terms.stride(0), tiles, job.records,
         job.scored, job.first, job.rows, job.padded_rows, job.first_tile, job.tiles, job.part_tiles,
         job.softcap, job.partials, 0 if job.partials is None else job.partials.shape[1], *job.stored,
-        job.bias, job.entropy, encoding, num_warps=8, num_stages=stages,
+        job.stored_columns, job.bias, job.entropy, encoding, num_warps=8, num_stages=stages,
     )  # fmt: skip

@@ -22,7 +22,7 @@ GAP, CROWDED = tl.constexpr(rules.GAP), tl.constexpr(rules.CROWDED)
 AIM, HEAVIEST, REACH, LIMIT = map(tl.constexpr, (rules.AIM, rules.HEAVIEST, rules.REACH, rules.LIMIT))
 SCREENED, EXACT_ENTROPY, EXACT = map(tl.constexpr, (rules.SCREENED, rules.EXACT_ENTROPY, rules.EXACT))
 SUMMARY, VERDICT, COUNT = map(tl.constexpr, (rules.SUMMARY, rules.VERDICT, rules.COUNT))
-CEILING, TOTAL, MOMENT = map(tl.constexpr, (rules.CEILING, rules.TOTAL, rules.MOMENT))
+CEILING, TOTAL, MOMENT, POSITION = map(tl.constexpr, (rules.CEILING, rules.TOTAL, rules.MOMENT, rules.POSITION))
 TOKENS, CHANNELS = tl.constexpr(16), tl.constexpr(512)
 
 
@@ -191,6 +191,8 @@ def _rescore(
         tl.store(summary + row.to(tl.int64) * SUMMARY + CEILING, ceiling)
         tl.store(summary + row.to(tl.int64) * SUMMARY + TOTAL, tail)
         tl.store(summary + row.to(tl.int64) * SUMMARY + MOMENT, moment)
+        position = (first + here).to(tl.int32).to(tl.float32, bitcast=True)
+        tl.store(summary + row.to(tl.int64) * SUMMARY + POSITION, position)
     tl.store(summary + row.to(tl.int64) * SUMMARY + VERDICT, verdict)
     tl.store(summary + row.to(tl.int64) * SUMMARY + COUNT, count)
     tl.store(unscreened + row, tl.where(verdict == SCREENED, -1, target))

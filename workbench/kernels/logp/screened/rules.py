@@ -9,11 +9,13 @@ from workbench.kernels.logp.problem import Problem
 
 # Token v is in part v % PARTS. Each part meets its own rounding of the hidden states, and their errors cancel.
 PARTS = 8
+LARGEST_HEAD = 1 << 21, 16_384  # tokens and channels: a program holds a row's tiles, or its channels
 SAMPLE = 256  # rows of the head that stand for all, in its mean and spread
 COMMON = 32  # the first 1 / COMMON of a vocabulary holds the frequent tokens
 HIDDEN_TOP = 384.0  # what a row's largest value is scaled to
 LARGEST = 448.0  # in e4m3
 GOLDEN = 0.6180339887  # its multiples spread evenly, however many are taken
+STEPS = 12  # in a bit of a saved logit. 255 stands for any that is lower
 LEAN = 4 / 3  # the most that a token's gradient is corrected by: see head.py
 MASKED = -1e30  # stands for -inf where that would make a NaN
 
@@ -35,9 +37,10 @@ CAPACITY = 512  # or if it keeps more tokens than this, with its target
 
 # A row's verdict: screened, computed exactly for its entropy's sake, or exactly for everything.
 SCREENED, EXACT_ENTROPY, EXACT = range(3)
-# A row's summary: the verdict; the kept tokens' count; and a bound on the other logits, with their sums against it.
+# A row's summary: the verdict; the kept tokens' count; and a bound on the other logits, with their sums against it;
+# and the row's packed position, as an integer.
 SUMMARY = 8
-VERDICT, COUNT, CEILING, TOTAL, MOMENT = range(5)
+VERDICT, COUNT, CEILING, TOTAL, MOMENT, POSITION = range(6)
 
 
 class Kept(NamedTuple):
@@ -48,12 +51,13 @@ class Kept(NamedTuple):
     summary: Tensor  # [rows, SUMMARY]
 
 
-def kept_elements(p: Problem) -> int:
+def listed_elements(p: Problem) -> int:
     """The PyTorch back end keeps only a threshold."""
     return p.rows * (1 if p.backend == "torch" else 2 * CAPACITY + SUMMARY)
 
 
 def kept_views(p: Problem, kept: Tensor | None) -> Kept:
     assert kept is not None
-    tokens, logits, summary = kept[: kept_elements(p)].split([p.rows * size for size in (CAPACITY, CAPACITY, SUMMARY)])
+    sizes = [p.rows * size for size in (CAPACITY, CAPACITY, SUMMARY)]
+    tokens, logits, summary = kept[: listed_elements(p)].split(sizes)
     return Kept(tokens.view(torch.int32).view(p.rows, -1), logits.view(p.rows, -1), summary.view(p.rows, -1))

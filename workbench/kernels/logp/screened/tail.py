@@ -19,6 +19,7 @@ from workbench.kernels.logp.rows import Packing, gather, padded
 from workbench.kernels.logp.screened import head, hidden, rules
 from workbench.kernels.logp.screened.entries import Entries, place_kept
 from workbench.kernels.logp.screened.head import value_of
+from workbench.kernels.logp.screened.saved import expand, saved_views, scratch
 from workbench.kernels.logp.screened.tiles import FACTOR, PARTS, Job, backend_named, empty_codes, native, tiles_a_part
 from workbench.kernels.logp.workspace import ROWS, even_parts, round_up
 
@@ -54,14 +55,15 @@ def _weighted_hidden(p: Problem, packing: Packing, rows: range, factors: Tensor)
 
 
 def add_tails(
-    name: str, p: Problem, packing: Packing, rows: int, frame: Tensor, records: Tensor, e: Entries, wanted: Gradients
-) -> Tensor | None:
+    name: str, p: Problem, packing: Packing, rows: int, frame: Tensor, records: Tensor, kept: Tensor | None, e: Entries,
+    wanted: Gradients,
+) -> Tensor | None:  # fmt: skip
     """Adds to the gradients of the head. Returns the hidden gradient's sums, in the frame's units."""
     backend, depth, (of_hidden, of_weight, of_bias) = backend_named(name), frame.shape[1], wanted
-    part_tiles = tiles_a_part(p.vocab, backend.WIDTH)
+    part_tiles, saved = tiles_a_part(p.vocab, backend.WIDTH), saved_views(p, kept, backend.WIDTH)
     columns, layouts = part_tiles * backend.WIDTH, (of_hidden is not None, of_weight is not None or of_bias is not None)
     # With fewer rows a block than channels, adding to the weight gradient would cost more than the product.
-    fit = (p.workspace - (1 + layouts[0]) * columns * depth) // (sum(layouts) * columns + depth)
+    fit = (scratch(p, kept) - (1 + layouts[0]) * columns * depth) // (sum(layouts) * columns + depth)
     slab = even_parts(rows, max(fit, depth), ROWS)
     slabs = [range(rows)[first : first + slab] for first in range(0, rows, slab)]
 
@@ -77,10 +79,13 @@ def add_tails(
         head.round_head(p, frame, range(part, part + 1), part_tiles, rounded, straighten)
         transposed = head.transposed_head(p, frame, part, part_tiles, backend.WIDTH) if layouts[0] else ()
         for some in slabs:
-            hidden.round_hidden(p, packing, frame, some, records[some.start :], range(part, part + 1), copy)
             sizes = packing.scored, some.start, len(some), part_tiles, part_tiles
             job = Job(copy, rounded, records[some.start :], *sizes, p.softcap, p.entropy, 0, None, by_row, by_token)
-            backend.run(job)
+            if part * part_tiles < saved.best.shape[1]:
+                expand(job, saved, rules.kept_views(p, kept), packing, part)
+            else:
+                hidden.round_hidden(p, packing, frame, some, job.records, range(part, part + 1), copy)
+                backend.run(job)
             place_kept(p, packing, e, job, part, straighten)
             if by_row is not None and sums is not None and transposed:
                 _add_product(name, by_row[: len(some)], ones[: len(some)], *transposed, sums[some.start : some.stop])

@@ -3,6 +3,7 @@
 A logit is `cap(sum * GAIN * the tile's gain + OFFSET + ALONG * term + bias)`, with the fields of its row's record.
 - `partials` gets, for each row and tile: the two highest logits, with their columns in their last 8 bits, and the total
   and moment of all against the first. The target stays out, and goes to the record's PICKED.
+  `by_row` then gets the logits of as many tiles as it holds, as saved.py reads them.
 - Otherwise, with x = (z - ORIGIN) * SCALE, `by_row` and `by_token` get 2^x (CONSTANT + SLOPE x) times the cap's slope.
   Column c of tile t goes to column `t * width + c` of the first, and to row `c * tiles + t` of the second.
 Every buffer is padded to whole tiles and blocks of ROWS, and what lies in the padding may be anything.
@@ -50,7 +51,7 @@ class Job(NamedTuple):
     entropy: bool
     first_tile: int = 0
     partials: Tensor | None = None  # [padded rows, all tiles, 4]
-    by_row: Tensor | None = None  # [padded rows, tiles * width], e4m3
+    by_row: Tensor | None = None  # [padded rows, tiles * width]
     by_token: Tensor | None = None  # [tiles * width, padded rows]
 
     @property
@@ -61,6 +62,10 @@ class Job(NamedTuple):
     def stored(self) -> tuple[Tensor | int | None, ...]:
         """`by_row` and `by_token`, each followed by its pitch."""
         return tuple(x for out in (self.by_row, self.by_token) for x in (out, 0 if out is None else out.stride(0)))
+
+    @property
+    def stored_columns(self) -> int:
+        return 0 if self.by_row is None else self.by_row.shape[1]
 
     @property
     def bias(self) -> bool:
