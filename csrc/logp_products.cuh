@@ -53,8 +53,9 @@ struct ByToken {
 };
 
 // `corner(row, tile)` gives a tile's first rows in the two operands. `finish(sums, row, tile, warp, staging)` takes
-// each tile, and may store by TMA from its warp's staging bytes.
-template <class Corner, class Finish>
+// each tile, and may store by TMA from its warp's staging bytes. Sums that are not ZEROED count as alive all through
+// the last epilogue. Which way spills less depends on that epilogue.
+template <bool ZEROED, class Corner, class Finish>
 __device__ inline void each_tile(const TensorMap& hidden, const TensorMap& weight, int rows, int tiles, int band,
                                  int depth, Corner corner, Finish finish) {
   extern __shared__ char memory[];
@@ -98,8 +99,12 @@ __device__ inline void each_tile(const TensorMap& hidden, const TensorMap& weigh
     const int group = warp / 4;
     ring.skip(group * steps);
     for (int item = me + group * clusters; item < schedule.size(); item += 2 * clusters) {
-      Sums z = {};  // left undefined, they would count as alive all through the last epilogue, and spill
-      pin(z[0]), pin(z[1]);
+      Sums z;
+      if (ZEROED) {
+#pragma unroll
+        for (int i = 0; i < BN / 2; ++i) z[0][i] = z[1][i] = 0;
+        pin(z[0]), pin(z[1]);
+      }
       // Wait for the turn: a parity cannot tell this tile's stages from those of the other warpgroup's tile.
       if (item != me) named_wait(1 + group, 256);
       u32 used = 0;

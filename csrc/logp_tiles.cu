@@ -125,5 +125,5 @@ extern "C" __global__ __launch_bounds__(384, 1) void logp_tiles(const __grid_con
       if (STORE && tile * BN < p.stored) store_rows(z[half], out, row, tile, staging);
     }
   };
-  each_tile(hidden, weight, rows, tiles, p.band, p.depth, corner, finish);
+  each_tile<!REDUCE>(hidden, weight, rows, tiles, p.band, p.depth, corner, finish);
 }

@@ -153,5 +153,5 @@ extern "C" __global__ __launch_bounds__(384, 1) void screened_tiles(const __grid
     if (STORE) store(z, p, first_row, tile);
     else reduce(z, p, first_row, tile);
   };
-  each_tile(hidden, head, min(*p.count - p.first, p.rows), p.tiles, p.band, p.depth, corner, finish);
+  each_tile<true>(hidden, head, min(*p.count - p.first, p.rows), p.tiles, p.band, p.depth, corner, finish);
 }

@@ -73,7 +73,7 @@ def test_views_and_the_least_workspace(path):
 
 
 @each_gpu_path
-@pytest.mark.parametrize("workspace", [16 << 20, 450 << 20, 1 << 30])
+@pytest.mark.parametrize("workspace", [0, 16 << 20, 450 << 20, 1 << 30])
 def test_many_rows(path, workspace):
     assert_screened(path, SMALL, *shaped(path, rows=17_000, depth=256, vocab=12_000), workspace=workspace)
 

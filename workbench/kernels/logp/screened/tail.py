@@ -24,6 +24,7 @@ from workbench.kernels.logp.screened.tiles import FACTOR, PARTS, Job, backend_na
 from workbench.kernels.logp.workspace import ROWS, even_parts, round_up
 
 ALIGNED = 16  # a product's depth is padded to this with zeros, so that one compiled kernel serves every count of rows
+ROUNDINGS = 4  # with more slabs of rows, a part's weight gradient is summed in fp32
 
 
 @kernel("rows", "factors", "part")
@@ -41,10 +42,7 @@ def _sum_rows(
 def _add_product(backend: str, block: Tensor, scales: Tensor, b: Tensor, b_scales: Tensor, out: Tensor) -> None:
     """out += scales[:, None] * block @ b.T, where b has blockwise scales."""
     scales = scales[:, None].expand(len(block), groups_in(block.shape[1]))
-    to = out.float() if out.dtype == torch.float16 else out
-    fp8.multiply(block.view(E4M3), scales, b.view(E4M3), b_scales, to, to.dtype, True, backend)
-    if to is not out:
-        out.copy_(to)
+    fp8.multiply(block.view(E4M3), scales, b.view(E4M3), b_scales, out, out.dtype, True, backend)
 
 
 def _weighted_hidden(p: Problem, packing: Packing, rows: range, factors: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,6 +76,9 @@ def add_tails(
         tokens = len(range(part, p.vocab, rules.PARTS))
         head.round_head(p, frame, range(part, part + 1), part_tiles, rounded, straighten)
         transposed = head.transposed_head(p, frame, part, part_tiles, backend.WIDTH) if layouts[0] else ()
+        own = of_part = None if of_weight is None else of_weight[part :: rules.PARTS]
+        if own is not None and (len(slabs) > ROUNDINGS or own.dtype == torch.float16):  # which no product writes
+            of_part = own.float()
         for some in slabs:
             sizes = packing.scored, some.start, len(some), part_tiles, part_tiles
             job = Job(copy, rounded, records[some.start :], *sizes, p.softcap, p.entropy, 0, None, by_row, by_token)
@@ -89,13 +90,15 @@ def add_tails(
             place_kept(p, packing, e, job, part, straighten)
             if by_row is not None and sums is not None and transposed:
                 _add_product(name, by_row[: len(some)], ones[: len(some)], *transposed, sums[some.start : some.stop])
-            if by_token is not None and of_weight is not None:
+            if by_token is not None and of_part is not None:
                 block = by_token[:tokens, : round_up(len(some), ALIGNED)]
-                _add_product(name, block, straighten[:tokens], *weighted[some], of_weight[part :: rules.PARTS])
+                _add_product(name, block, straighten[:tokens], *weighted[some], of_part)
             if by_token is not None and of_bias is not None:
                 _sum_rows[(tokens,)](
                     by_token, by_token.stride(0), len(some), factors[some.start :], straighten, part, of_bias,
                     native(frame),
                 )  # fmt: skip
-        del transposed
+        if own is not None and of_part is not None:
+            own.copy_(of_part)  # nothing, if they are the same
+        del transposed, of_part
     return sums
