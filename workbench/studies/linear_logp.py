@@ -31,6 +31,7 @@ GPU_PRESET: dict[str, Any] = {
 }
 CPU_PRESET: dict[str, Any] = {"shapes": ((16, 64, 4096),), "batch": (2,), "sequence": (4, 16), "vocab": (4096,)}
 GEMM, ALL_ROWS, KEEPING = "bare GEMM", "workbench, all rows", "workbench, large workspace"
+FORWARD, TRAINING = "forward", "forward+backward"
 CHUNKED_LIGER = "Liger, chunked path"
 REFERENCE_LOGITS = 1 << 27  # that the reference holds at once
 
@@ -201,7 +202,7 @@ class Plan:
         return head_study(kind, [c | {"pass": kind} for c in self.heads], inputs, self.baseline, {GEMM: bare_gemm})
 
     def half_ignored(self, inputs: Inputs) -> Study:
-        cases = [c | {"ignored": 0.5, "pass": kind} for kind in ("forward", "forward+backward") for c in self.largest]
+        cases = [c | {"ignored": 0.5, "pass": kind} for kind in (FORWARD, TRAINING) for c in self.largest]
         return head_study("half ignored", cases, inputs, "workbench", {ALL_ROWS: lambda h, w, t: ours(h, w, t.relu())})
 
     def token_sweep(self, inputs: Inputs) -> Study:

@@ -10,9 +10,11 @@ from workbench.report.text import Shown, figure
 from workbench.studies.linear_logp import (
     ALL_ROWS,
     CHUNKED_LIGER,
+    FORWARD,
     GEMM,
     KEEPING,
     TARGET_SHAPES,
+    TRAINING,
     gemms,
     gradient_mib,
     shape_of,
@@ -20,7 +22,6 @@ from workbench.studies.linear_logp import (
 )
 from workbench.studies.targets import IN_GEMMS, relative_to, verdict
 
-FORWARD, TRAINING = "forward", "forward+backward"
 UNNAMED = "eager", "Liger", CHUNKED_LIGER, "Cut Cross-Entropy", "workbench, portable", GEMM  # in the sentence
 
 

@@ -12,6 +12,7 @@ import workbench as wb
 from workbench.kernels.logp.workspace import DEFAULT, ROWS, round_up
 from workbench.measure.study import Case, Study
 from workbench.studies import linear_logp, softmaxes
+from workbench.studies.linear_logp import FORWARD, TRAINING
 
 KERNEL_FILES = "logp/screened/*.py", "csrc/screened_tiles.cu", "fp8/*.py", "csrc/fp8_*"  # beside the exact kernels'
 SCREENED, SAVING = "workbench, screened", "workbench, screened, large workspace"
@@ -30,12 +31,12 @@ def saving(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
 
 
 def speed(heads: Sequence[Case], inputs: linear_logp.Inputs, baseline: str) -> Study:
-    cases = [head | {"dtype": "bfloat16", "pass": kind} for kind in ("forward", "forward+backward") for head in heads]
+    cases = [head | {"dtype": "bfloat16", "pass": kind} for kind in (FORWARD, TRAINING) for head in heads]
     return linear_logp.head_study(SPEED, cases, inputs, baseline)
 
 
 def error(heads: Sequence[Case], inputs: linear_logp.Inputs) -> Study:
-    cases = [head | {"dtype": "bfloat16", "pass": "forward+backward"} for head in heads]
+    cases = [head | {"dtype": "bfloat16", "pass": TRAINING} for head in heads]
     return linear_logp.head_study(ERROR, cases, inputs, "eager", entropy=True)
 
 

@@ -7,12 +7,11 @@ from workbench.report import plots, text
 from workbench.report.record import Record
 from workbench.report.tables import Race, of_study, ok_row
 from workbench.report.text import Shown, figure
-from workbench.studies.linear_logp import TARGET_SHAPES, gradient_mib, shape_of, shape_title
+from workbench.studies.linear_logp import FORWARD, TARGET_SHAPES, TRAINING, gradient_mib, shape_of, shape_title
 from workbench.studies.screening import ERROR, SAVING, SCREENED, SPEED
 from workbench.studies.softmaxes import HARD
 from workbench.studies.targets import verdict
 
-FORWARD, TRAINING = "forward", "forward+backward"
 OUTPUTS = "logp", "entropy", "gradient of hidden", "gradient of weight"
 LEAST_SPEEDUPS = {FORWARD: (1.6, 1.8, 1.8), TRAINING: (1.4, 1.4, 1.4)}  # at each of TARGET_SHAPES
 MOST_MIB, AIM = 1024, 2

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from workbench.kernels import backends
 from workbench.kernels.fp8.formats import decode_e4m3, encode_e4m3
+from workbench.kernels.fp8.portable import GROUP
 from workbench.kernels.fp8.problem import groups_in
 from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.problem import Problem
@@ -22,7 +23,7 @@ from workbench.kernels.logp.screened.frame import BATCH, DIRECTION, MEAN, PEAK, 
 from workbench.kernels.logp.screened.tiles import PARTS, Head, empty_codes, native, token_at, token_slot, warps_for
 
 GOLDEN, MASKED, LARGEST, LEAN = map(tl.constexpr, (rules.GOLDEN, rules.MASKED, rules.LARGEST, rules.LEAN))
-GROUP, CHANNELS = tl.constexpr(128), tl.constexpr(64)
+CHANNELS = tl.constexpr(64)
 
 
 @triton.jit
