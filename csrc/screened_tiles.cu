@@ -1,8 +1,8 @@
 // Tiles of FP8 logits, each reduced to its two best tokens and its sums, or stored as their gradient in FP8: the job
 // that workbench/kernels/logp/screened/tiles.py describes.
 //
-// The operands' rows come shuffled, so that a lane holds four adjacent rows, and three runs of 16 adjacent tokens.
-// It can then store the gradient by rows and by tokens in whole sectors, straight from its registers.
+// The head's rows come shuffled, so that a lane holds three runs of 16 adjacent tokens. It can then store their bytes
+// in whole sectors, straight from its registers.
 #define E4M3
 #define BF16 1
 constexpr int ITEM_BYTES = 1;
@@ -24,30 +24,31 @@ struct Arguments {
   const float* terms;
   const float2* tile_records;
   float* partials;
-  char *by_row, *by_token;
-  int first, rows, padded_rows, first_tile, tiles, part_tiles, all_tiles, terms_pitch, row_pitch, token_pitch;
+  char* out;
+  int first, rows, padded_rows, first_tile, tiles, part_tiles, all_tiles, terms_pitch, out_pitch;
   int stored_columns, depth, band;
   float softcap, lost;
 };
 
-// In the lane's `r`th row, Z(r, i) lies COLUMN(i) tokens after the lane's first.
+// Z(r, i) lies ROW(r) rows and COLUMN(i) tokens after the lane's first.
 #define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #define Z(r, i) z[(r) / 2][(i) / 2 * 4 + (r) % 2 * 2 + (i) % 2]
 #define COLUMN(i) ((i) / 16 * 64 + (i) % 16)
+#define ROW(r) ((r) / 2 * 64 + (r) % 2 * 8)
 constexpr int COLUMNS = BN / 4;
 
 // From sums to capped logits.
 __device__ inline void activate(Sums& z, const Arguments& p, const Row* rows, int tile) {
   const float tile_gain = p.tile_records[tile].x * (1 + p.lost), inverse_cap = 1 / p.softcap;
   FOR(r, 4) {
-    const float gain = rows[r].gain * tile_gain, offset = rows[r].offset;
+    const float gain = rows[ROW(r)].gain * tile_gain, offset = rows[ROW(r)].offset;
     FOR(i, COLUMNS) Z(r, i) = fmaf(Z(r, i), gain, offset);
   }
 #pragma unroll 1
   for (int term = 0; term <= BIAS; ++term) {
     ByToken values(p.terms + term * p.terms_pitch + tile * BN);
     float along[4];
-    FOR(r, 4) along[r] = term ? 1 : rows[r].along;
+    FOR(r, 4) along[r] = term ? 1 : rows[ROW(r)].along;
     FOR(j, BN / 8) {
       const float2 pair = values.pair(j);
       FOR(r, 4) FOR(e, 2) Z(r, 2 * j + e) = fmaf(along[r], e ? pair.y : pair.x, Z(r, 2 * j + e));
@@ -57,7 +58,7 @@ __device__ inline void activate(Sums& z, const Arguments& p, const Row* rows, in
 }
 
 __device__ inline void store_row(const u32 (&words)[COLUMNS / 4], const Arguments& p, int row, int tile) {
-  uint4* to = reinterpret_cast<uint4*>(p.by_row + u64(row) * p.row_pitch + tile * BN) + threadIdx.x % 4;
+  uint4* to = reinterpret_cast<uint4*>(p.out + u64(row) * p.out_pitch + tile * BN) + threadIdx.x % 4;
   FOR(run, 3) __stcs(to + 4 * run, uint4{words[4 * run], words[4 * run + 1], words[4 * run + 2], words[4 * run + 3]});
 }
 
@@ -68,7 +69,7 @@ __device__ inline void reduce(Sums& z, const Arguments& p, int first_row, int ti
 
   tile += p.first_tile;
   FOR(r, 4) {
-    Row& row = p.records[first_row + r];
+    Row& row = p.records[first_row + ROW(r)];
     const int target = row.target;
     const float scale = row.scale;
     if (target >> 8 == tile && (target & 48) == mine) {
@@ -94,7 +95,7 @@ __device__ inline void reduce(Sums& z, const Arguments& p, int first_row, int ti
       if (ENTROPY) moments[i % 2] = fmaf(e, x, moments[i % 2]);
     }
     const float total = quad_sum(totals[0] + totals[1]), moment = ENTROPY ? quad_sum(moments[0] + moments[1]) : 0;
-    const u64 place = (u64(first_row + r) * p.all_tiles + tile) * 4 + quad;
+    const u64 place = (u64(first_row + ROW(r)) * p.all_tiles + tile) * 4 + quad;
     p.partials[place] = quad == 0 ? best : quad == 1 ? second : quad == 2 ? total : moment;
     if (tile * BN < p.stored_columns) {
       u32 words[COLUMNS / 4];
@@ -102,7 +103,7 @@ __device__ inline void reduce(Sums& z, const Arguments& p, int first_row, int ti
       const auto code = [&](int i) { return __float_as_int(fminf((best - Z(r, i)) * (scale * STEPS), 255) + 0x1p23f); };
       const auto pair = [&](int i) { return __byte_perm(code(i), code(i + 1), 0x40); };
       FOR(w, COLUMNS / 4) words[w] = __byte_perm(pair(4 * w), pair(4 * w + 2), 0x5410);
-      store_row(words, p, first_row + r, tile);
+      store_row(words, p, first_row + ROW(r), tile);
     }
   }
 }
@@ -118,28 +119,18 @@ __device__ inline u32 round_four(float a, float b, float c, float d) {
 
 __device__ inline void store(Sums& z, const Arguments& p, int first_row, int tile) {
   const float inverse_cap = 1 / p.softcap;
-  u32 words[4][COLUMNS / 4];
+  const float gain = p.tile_records[tile].x;
   FOR(r, 4) {
-    const Row& row = p.records[first_row + r];
-    const float scale = row.scale, origin = row.origin, constant = row.constant, slope = row.slope;
+    const Row& row = p.records[first_row + ROW(r)];
+    const float scale = row.scale, origin = row.origin, constant = row.constant * gain, slope = row.slope * gain;
     FOR(i, COLUMNS) {
       const float x = (Z(r, i) - origin) * scale, tanh = Z(r, i) * inverse_cap;
       const float bracket = ENTROPY ? fmaf(slope, fmaxf(x, -256), constant) : constant;
       Z(r, i) = exp2_fast(x) * bracket * (SOFTCAP ? fmaf(-tanh, tanh, 1) : 1);
     }
-    FOR(w, COLUMNS / 4) words[r][w] = round_four(Z(r, 4 * w), Z(r, 4 * w + 1), Z(r, 4 * w + 2), Z(r, 4 * w + 3));
-    if (p.by_row) store_row(words[r], p, first_row + r, tile);
-  }
-  if (!p.by_token) return;
-  const u64 column_bytes = u64(p.tiles) * p.token_pitch;
-  char* to = p.by_token + threadIdx.x % 4 * 16 * column_bytes + u64(tile) * p.token_pitch + first_row;
-  FOR(w, COLUMNS / 4) FOR(half, 2) {
-    const u32 upper = __byte_perm(words[0][w], words[1][w], half ? 0x7362 : 0x5140);
-    const u32 lower = __byte_perm(words[2][w], words[3][w], half ? 0x7362 : 0x5140);
-    FOR(e, 2) {
-      u32* column = reinterpret_cast<u32*>(to + COLUMN(4 * w + 2 * half + e) * column_bytes);
-      __stcs(column, __byte_perm(upper, lower, e ? 0x7632 : 0x5410));
-    }
+    u32 words[COLUMNS / 4];
+    FOR(w, COLUMNS / 4) words[w] = round_four(Z(r, 4 * w), Z(r, 4 * w + 1), Z(r, 4 * w + 2), Z(r, 4 * w + 3));
+    store_row(words, p, first_row + ROW(r), tile);
   }
 }
 
@@ -148,7 +139,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void screened_tiles(const __grid
                                                                     const __grid_constant__ Arguments p) {
   auto corner = [&](int row, int tile) { return int2{tile / p.part_tiles * p.padded_rows + row, tile * BN}; };
   auto finish = [&](Sums& z, int first_row, int tile, int warp, u32) {
-    first_row += 32 * warp + threadIdx.x % 32 / 4 * 4;
+    first_row += 16 * warp + threadIdx.x % 32 / 4;
     activate(z, p, p.records + first_row, tile);
     if (STORE) store(z, p, first_row, tile);
     else reduce(z, p, first_row, tile);

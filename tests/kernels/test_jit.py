@@ -33,6 +33,13 @@ def test_screened_tiles_compiles_to_asynchronous_products(store):
         assert "Performance Loss" not in report and "warning" not in report
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_screened_product_compiles_to_asynchronous_products(dtype):
+    _, report = jit.compile_cubin("screened_product", screened.product_defines(dtype))
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 64
+    assert "(C75" not in report and "warning" not in report
+
+
 ANY_FILTER = 1, 1, 1, 1, 1
 SAMPLERS = [(dtype, sampler.WIDTH, aligned, 0, *ANY_FILTER) for dtype in FLOATS for aligned in (0, 1)]
 SAMPLERS += [(torch.float32, hopper.BN, 1, 1, *ANY_FILTER)]

@@ -14,8 +14,9 @@ from workbench.measure.study import Case, Study
 from workbench.studies import linear_logp, softmaxes
 from workbench.studies.linear_logp import FORWARD, TRAINING
 
-KERNEL_FILES = "logp/screened/*.py", "csrc/screened_tiles.cu", "fp8/*.py", "csrc/fp8_*"  # beside the exact kernels'
+KERNEL_FILES = "logp/screened/*.py", "csrc/screened_*", "fp8/formats.py", "fp8/portable.py"  # and the exact kernels'
 SCREENED, SAVING = "workbench, screened", "workbench, screened, large workspace"
+WITHIN_GIB = "workbench, screened, 920 MiB"
 SPEED, ERROR = "screening", "screening's error"
 HARD_TOKENS = 1024
 

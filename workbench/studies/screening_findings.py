@@ -8,7 +8,7 @@ from workbench.report.record import Record
 from workbench.report.tables import Race, of_study, ok_row
 from workbench.report.text import Shown, figure
 from workbench.studies.linear_logp import FORWARD, TARGET_SHAPES, TRAINING, gradient_mib, shape_of, shape_title
-from workbench.studies.screening import ERROR, SAVING, SCREENED, SPEED
+from workbench.studies.screening import ERROR, SAVING, SCREENED, SPEED, WITHIN_GIB
 from workbench.studies.softmaxes import HARD
 from workbench.studies.targets import verdict
 
@@ -45,12 +45,12 @@ def _speed_targets(record: Record) -> Iterator[list[str]]:
         races = {shape_of(race["case"]): race for race in _passes(record, kind)}
         for shape, least in zip(TARGET_SHAPES, bounds, strict=True):
             if race := races.get(shape):
-                row, size = ok_row(race, SCREENED) or {}, shape_title(race["case"])
-                speedup = row.get("speedup")
+                row = ok_row(race, WITHIN_GIB if kind == TRAINING else SCREENED) or {}
+                speedup, size = row.get("speedup"), shape_title(race["case"])
                 yield [f"{kind} speed-up, {size}", f"≥ {least}", figure(speedup), verdict([speedup], least=least)]
                 if kind == TRAINING:
                     mib = row["mib"] - gradient_mib(race["case"]) if row else None
-                    yield ["MiB above the gradients", f"≤ {MOST_MIB:,}", figure(mib), verdict([mib], most=MOST_MIB)]
+                    yield ["its MiB above the gradients", f"≤ {MOST_MIB:,}", figure(mib), verdict([mib], most=MOST_MIB)]
                     speedup = (ok_row(race, SAVING) or {}).get("speedup")
                     yield ["with the large workspace", f"aim: {AIM}", figure(speedup), verdict([speedup], least=AIM)]
 

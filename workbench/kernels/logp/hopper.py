@@ -12,7 +12,6 @@ from workbench.kernels.logp.tiles import Job
 
 BM, BN, STAGES = 128, 192, 5
 THREADS = 384
-SHARED_BYTES = STAGES * (BM + BN) * 128 + 8 * 2048 + 1024 + 16 * STAGES  # stages, staging, alignment, barriers
 BAND_BYTES = 12 << 20  # of hidden states, which stay in L2 while the vocabulary streams past them
 FLAGS = "BF16", "REDUCE", "STORE", "LOGITS", "ENTROPY", "BIAS", "SOFTCAP"
 ARGUMENTS = struct.Struct("10P 8i 2f")  # `Arguments` in logp_tiles.cu
@@ -39,6 +38,11 @@ def schedule(device: int, rows: int, row_bytes: int, tiles: int) -> Schedule:
     return Schedule(clusters * cluster, cluster, band, 256 if down == 1 else 128)
 
 
+def shared_bytes(width: int = BN, stages: int = STAGES) -> int:
+    """For `csrc/logp_stages.cuh`: the stages, staging, alignment and barriers."""
+    return stages * (BM + width) * 128 + 8 * 2048 + 1024 + 16 * stages
+
+
 def tile_defines(itemsize: int) -> jit.Defines:
     return ("BM", BM), ("BN", BN), ("BK", 128 // itemsize), ("STAGES", STAGES)
 
@@ -49,7 +53,7 @@ def defines(*flags: bool) -> jit.Defines:
 
 @functools.cache
 def _kernel(device: int, *flags: bool) -> jit.Kernel:
-    return jit.load("logp_tiles", defines(*flags), device, THREADS, SHARED_BYTES)
+    return jit.load("logp_tiles", defines(*flags), device, THREADS, shared_bytes())
 
 
 def tile_columns(weight: Tensor) -> int:

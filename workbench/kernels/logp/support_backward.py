@@ -15,7 +15,7 @@ from workbench.kernels.logp.softmax import PICKED, exponential, row_gradient, ro
 from workbench.kernels.logp.support_forward import BLOCK, VARYING, arguments, member_logits, source, support_settings
 from workbench.kernels.logp.tiles import Backend
 
-ENTRIES = tl.constexpr(8)  # rows that a program has in flight
+MANY, FEW = tl.constexpr(8), tl.constexpr(2)  # rows that a program has in flight. Most tokens are in few supports
 RUN = tl.constexpr(256)
 MATRIX = "inner", "outer_stride", "inner_stride", "size"
 
@@ -49,6 +49,7 @@ def _support_gradient(
 def sum_entries(
     matrix: Ptr, inner: Int, outer_stride: Int, inner_stride: Int, step: Int, ALIGN: tl.constexpr, depth: Int,
     weights: Ptr, index: Ptr, size: Int, limit: Int, begin: Val, end: Val, BY_TOKEN: tl.constexpr,
+    ENTRIES: tl.constexpr = MANY,
 ) -> tuple[Val, Val]:  # fmt: skip
     """The sum of the entries' rows of `matrix` times their weights, and of the weights alone. `index` holds an entry's
     row. BY_TOKEN, it holds a place in the supports instead, which tells both the weight and the row."""
@@ -118,7 +119,7 @@ def _support_weight(
     for part in range(tl.where(first < last, 2, 1)):  # the entries before those runs, and after
         rows, weights = sum_entries(
             hidden, inner, outer_stride, inner_stride, step, ALIGN, depth, of_z, order, size, entries,
-            tl.where(part == 0, begin, last * RUN), tl.where((part == 0) & (first < last), first * RUN, end), True,
+            tl.where(part == 0, begin, last * RUN), tl.where((part == 0) & (first < last), first * RUN, end), True, FEW,
         )  # fmt: skip
         total, plain = total + rows, plain + weights
     if of_weight is not None:
@@ -138,7 +139,7 @@ def sum_by_token(
     entries = *addressing(p.x), depth, of_z, order, size, of_z.numel()
     runs = of_z.new_empty((count + 1, depth)), of_z.new_empty(count + 1)
     _support_runs[(count, parts)](*entries, ascending, p.vocab, *runs)
-    _support_weight[(p.vocab, parts)](*entries, starts, *runs, of_weight, of_bias, add)
+    _support_weight[(p.vocab, parts)](*entries, starts, *runs, of_weight, of_bias, add, num_warps=2)
 
 
 def backward(

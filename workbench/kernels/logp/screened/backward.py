@@ -34,7 +34,7 @@ def backward(
     if p.x.is_cuda and torch.cuda.is_current_stream_capturing():
         return dispatch.run_here("backward", p._replace(screened=False), stats, None, upstream, gradients, None)
     kept, target = rules.kept_views(p, saved), p.target.view(-1)
-    exact = kept.summary[:, rules.VERDICT] >= (rules.EXACT if upstream.entropy is None else rules.EXACT_ENTROPY)
+    exact = kept.summary[:, rules.VERDICT] != rules.SCREENED
     sizes = kept.summary[:, rules.COUNT].masked_fill(exact, 0)
     screened, starts = sizes > 0, torch.nn.functional.pad(sizes.cumsum(0, dtype=torch.int64), (1, 0))
     p = p._replace(entropy=upstream.entropy is not None)

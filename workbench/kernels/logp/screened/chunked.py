@@ -1,7 +1,7 @@
 """Screening in PyTorch, for any device. It shows the method's error, and is slower than the exact pass.
 
-It gives the exact back end logits in which the tail's are those of FP8. The rounding, the threshold and the verdict
-are those of head.py, hidden.py and rescore.py, but it has no tiles to lose a candidate in. Its gradients are summed in
+It gives the exact back end logits in which the tail's are those of FP8. The rounding and the thresholds are those
+of head.py, hidden.py and rescore.py, but it has no tiles to lose a candidate in. Its gradients are summed in
 fp32, without the correction for a token's lean.
 """
 
@@ -71,47 +71,73 @@ class _Operands:
         return capped(z if self.p.bias is None else z.add_(self.p.bias[columns]), self.p.softcap)
 
 
-def _thresholds(o: _Operands, rows: Rows, slab: slice) -> Tensor:
-    """A row's least logit to keep: -inf for a row that is computed exactly."""
-    rows = Rows(*(None if field is None else field[slab] for field in rows))  # type: ignore[arg-type]
-    z, target, temperature = o.logits(slab, slice(None)), rows.target[:, None], rows.temperature
-    picked, worst = z.gather(1, target), o.worst[slab, None]
-    z.scatter_(1, target, rules.MASKED).clamp_(min=rules.MASKED)
-    top = z.amax(1, keepdim=True)
-    x, picked_x = ((z - top) / temperature).clamp_(min=-200), (picked - top) / temperature
-    mass, total = x.exp(), functools.partial(torch.sum, dim=1, keepdim=True)
-    others = total(mass)
-    chance = (picked_x - others.log()).sigmoid()
-    error, picked_error = (
-        _power_below(logit) * weight * rules.BF16_ERROR / temperature for logit, weight in ((z, mass), (picked, chance))
-    )
-    unit = (1 - chance) / others
-    in_bf16 = total((error * (1 - mass * unit)).square()) + (picked_error * others).square()
+def _total(x: Tensor) -> Tensor:
+    return x.sum(1, keepdim=True)
 
-    variance = (o.usual[slab, None] / temperature).square()
-    least = (rules.AIM * in_bf16.sqrt() / _relative_error(variance)).minimum(rules.HEAVIEST * others)
-    threshold = top + (least.log() * temperature).minimum(-rules.REACH * worst)
-    kept = z >= threshold.clamp_(min=rules.MASKED / 2)
-    tail, count = mass * ~kept, total(kept).clamp_(min=1)
-    near = total(mass * (kept & (z < threshold + temperature))) / total(tail).clamp_(min=1e-30)
 
-    residual = (torch.cat([chunk.z for chunk in chunks(o.p, rows)], 1) - z).where(kept, 0) / temperature
-    drift = (total(residual).abs() / count - 3 * (variance / count).sqrt()).relu()
-    variance = variance.maximum(total(residual.square()) / count)
-    noise, gap = _relative_error(variance), (1 - rules.GAP * near).relu()
-    beneath = variance + gap**4 * ((worst / temperature).square() - variance).relu()
-    shared = rules.SHARED * noise + gap * (rules.CROWDED * _relative_error(beneath) + beneath / 2)
-    shared += (near - 1).relu() * variance + drift
+class _Slab:
+    """Some rows' candidates, and what bf16's error is in them."""
 
-    def within(effect: Tensor, allowed: Tensor) -> Tensor:
-        return noise.square() * total(effect.square()) + (shared * total(effect)).square() <= rules.LIMIT**2 * allowed
-
-    fine = within(tail, in_bf16) & (count < rules.CAPACITY) & worst.isfinite()
-    if o.p.entropy:
-        moment = total(mass * x)
+    def __init__(self, o: _Operands, rows: Rows, slab: slice) -> None:
+        rows = Rows(*(None if field is None else field[slab] for field in rows))  # type: ignore[arg-type]
+        z, target, temperature = o.logits(slab, slice(None)), rows.target[:, None], rows.temperature
+        exact, picked = torch.cat([chunk.z for chunk in chunks(o.p, rows)], 1), z.gather(1, target)
+        z.scatter_(1, target, rules.MASKED).clamp_(min=rules.MASKED)
+        self.z, tokens = z.topk(min(rules.CAPACITY, z.shape[1]))
+        top, self.temperature = self.z[:, :1], temperature
+        x, picked_x = ((z - top) / temperature).clamp_(min=-200), (picked - top) / temperature
+        others = _total(mass := x.exp().masked_fill_(z == rules.MASKED, 0))
+        chance = (picked_x - others.log()).sigmoid()
+        error, picked_error = (
+            _power_below(logit) * share * rules.BF16_ERROR / temperature
+            for logit, share in ((z, mass), (picked, chance))
+        )
+        unit, moment = (1 - chance) / others, _total(mass * x)
         x -= moment * unit + chance * picked_x
-        fine &= within(tail * x, total((error * x).square()) + (picked_error * (picked_x * others - moment)).square())
-    return threshold.where(fine, -torch.inf)[:, 0]
+        self.in_bf16 = (
+            _total((error * (1 - mass * unit)).square()) + (picked_error * others).square(),
+            _total((error * x).square()) + (picked_error * (picked_x * others - moment)).square(),
+        )
+        # On the scores and the entropy: the candidates' effects, and the sums of the others' and of their squares.
+        self.effects = [effect.gather(1, tokens) for effect in (mass, x.mul_(mass))]
+        self.beyond = [(_total(effect.scatter_(1, tokens, 0)), _total(effect.square_())) for effect in (mass, x)]
+        self.residual = (exact.gather(1, tokens) - self.z) / temperature
+        self.lead = (top - exact.gather(1, target)) / temperature
+
+        self.variance, self.worst = ((error[slab, None] / temperature).square() for error in (o.usual, o.worst))
+        least = (rules.AIM * self.in_bf16[0].sqrt() / _relative_error(self.variance)).minimum(rules.HEAVIEST * others)
+        self.aim, self.reach = top + least.log() * temperature, top - rules.REACH * o.worst[slab, None]
+
+    def _passes(self, threshold: Tensor, limit: float, entropy: bool) -> Tensor:
+        kept, mass = self.z >= threshold, self.effects[0]
+        count, residual = _total(kept).clamp_(min=1), self.residual.where(kept, 0)
+        close = mass * ((self.z - threshold).abs() < self.temperature)
+        tail = (_total(mass * ~kept) + self.beyond[0][0]).clamp_(min=1e-30)
+        near, under = _total(close * kept) / tail, _total(close * ~kept) / tail
+        drift = (_total(residual).abs() / count - 3 * (self.variance / count).sqrt()).relu()
+        variance = self.variance.maximum(_total(residual.square()) / count)
+        noise, gap = _relative_error(variance), (1 - rules.GAP * near).relu()
+        beneath = variance + gap**4 * (self.worst - variance).relu()
+        shared = rules.SHARED * noise + gap * (rules.CROWDED * _relative_error(beneath) + beneath / 2)
+        shared += (near - 1).relu() * variance + (under - rules.CUT).relu() * rules.SELECTED * noise + drift
+        passes = (count < rules.CAPACITY) & self.worst.isfinite()
+        for which in range(1 + entropy):
+            effect, (total, squares) = self.effects[which] * ~kept, self.beyond[which]
+            error = noise.square() * (_total(effect.square()) + squares) + (shared * (_total(effect) + total)).square()
+            passes &= error <= limit**2 * self.in_bf16[which]
+        return passes
+
+    def descend(self, threshold: Tensor, limit: float, entropy: bool) -> Tensor:
+        """The first threshold from this one down that passes, or -inf."""
+        found = torch.full_like(threshold, -torch.inf)
+        for nats in reversed(range(rules.TRIES)):
+            lower = (threshold - nats * self.temperature).clamp_(min=rules.MASKED / 2)
+            found = lower.where(self._passes(lower, limit, entropy) & (threshold > -torch.inf), found)
+        return found
+
+    def logp(self, threshold: Tensor) -> Tensor:
+        masses = self.effects[0] * self.residual.where(self.z >= threshold, 0).exp()
+        return torch.nn.functional.logsigmoid(-self.lead - (_total(masses) + self.beyond[0][0]).log())
 
 
 def _screened_chunks(o: _Operands, thresholds: Tensor, p: Problem, rows: Rows) -> Iterator[Chunk]:
@@ -125,10 +151,16 @@ def forward(p: Problem, scores: Scores) -> None:
     rows, step = live_rows(p), max(SLAB_LOGITS // p.vocab, 1)
     assert rows.hidden is not None and scores.kept is not None
     with torch.autocast(p.x.device.type, enabled=False):
-        o = _Operands(p, rows.hidden)
-        for slab in (slice(start, start + step) for start in range(0, len(rows.place), step)):
-            scores.kept[rows.place[slab]] = _thresholds(o, rows, slab)
+        o, (finer, limit), passed = _Operands(p, rows.hidden), rules.finer(p), []
+        for some in (slice(start, start + step) for start in range(0, len(rows.place), step)):
+            slab = _Slab(o, rows, some)
+            first = slab.descend(slab.aim.minimum(slab.reach), rules.LIMIT, entropy=False)
+            last = slab.descend(first.minimum(slab.aim - finer * slab.temperature), limit, p.entropy)
+            scores.kept[rows.place[some]], screened = last[:, 0], first[:, 0].isfinite()
+            passed.append((rows.place[some][screened], slab.logp(first)[screened, 0]))
         chunked.forward(p, scores, functools.partial(_screened_chunks, o, scores.kept))
+    for place, logp in passed:
+        scores.logp.view(-1)[place] = logp
 
 
 def backward(

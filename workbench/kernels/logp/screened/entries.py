@@ -18,11 +18,11 @@ from workbench.kernels.logp.screened import tiles as fields
 from workbench.kernels.logp.screened.frame import MEAN, SPREAD, field
 from workbench.kernels.logp.screened.rescore import CAPACITY, CEILING, COUNT, MOMENT, SUMMARY, TOTAL
 from workbench.kernels.logp.screened.rules import Kept
-from workbench.kernels.logp.screened.tiles import PARTS, RECORD, Job, native, place_of
+from workbench.kernels.logp.screened.tiles import PARTS, RECORD, Job, gain_of, native, place_of
 from workbench.kernels.logp.softmax import exponential, row_gradient, through_cap
 from workbench.kernels.logp.support_backward import sum_by_token, sum_entries
 
-LIGHT = tl.constexpr(rules.LARGEST / rules.LEAN)
+LIGHT = tl.constexpr(rules.LARGEST / rules.LEAN / 2)  # which leaves room for a tile's gain
 STORED = tl.constexpr(LIGHT.value / 4)  # what a row's highest gradient in the tail is stored as
 BLOCK = tl.constexpr(128)
 
@@ -76,8 +76,7 @@ def _entries(
 @kernel("first", "vocab", "part", "part_tiles")
 def _place_kept(
     order: Ptr, first: Int, of_z: Ptr, listed: Ptr, starts: Ptr, vocab: Int, part: Int, part_tiles: Int,
-    straighten: Ptr, by_row: Ptr | None, row_pitch: Int, by_token: Ptr | None, token_pitch: Int, WIDTH: tl.constexpr,
-    NATIVE: tl.constexpr,
+    scales: Ptr | None, block: Ptr, pitch: Int, WIDTH: tl.constexpr, NATIVE: tl.constexpr,
 ) -> None:  # fmt: skip
     here = tl.program_id(0).to(tl.int64)
     row = tl.load(order + first + here).to(tl.int64)
@@ -88,12 +87,9 @@ def _place_kept(
         token = tl.where(key < vocab, key, key - vocab)
         mine = (entry < end) & (token % PARTS == part)
         value = tl.load(of_z + row * CAPACITY + (entry - begin), mine & (key >= vocab), 0.0)
-        if by_row is not None:
-            tile, column = place_of(token - part, part_tiles)
-            tl.store(by_row + here * row_pitch + tile * WIDTH + column, encode_e4m3(value, NATIVE), mine)
-        if by_token is not None:
-            value /= tl.load(straighten + token // PARTS, mine, 1.0)
-            tl.store(by_token + (token // PARTS).to(tl.int64) * token_pitch + here, encode_e4m3(value, NATIVE), mine)
+        tile, column = place_of(token, part_tiles)
+        value = value * gain_of(tile) if scales is None else value / tl.load(scales + token // PARTS, mine, 1.0)
+        tl.store(block + here * pitch + (tile - part * part_tiles) * WIDTH + column, encode_e4m3(value, NATIVE), mine)
 
 
 @kernel("inner", "outer_stride", "inner_stride", "vocab")
@@ -126,11 +122,12 @@ def entries(
     return result
 
 
-def place_kept(p: Problem, packing: Packing, e: Entries, job: Job, part: int, straighten: Tensor) -> None:
-    """In a block of the tail's gradient, clears the heavy tokens and sets the light ones."""
+def place_kept(p: Problem, packing: Packing, e: Entries, job: Job, part: int, scales: Tensor | None) -> None:
+    """In a block of the tail's gradient, clears the heavy tokens and sets the light ones. Those have no lean, so for
+    the head's gradients they are divided by the `scales` that follow."""
     _place_kept[(job.rows,)](
-        packing.order, job.first, e.of_z, e.token, e.starts, p.vocab, part, job.tiles, straighten, *job.stored,
-        len(job.head.codes) // job.tiles, native(straighten), num_warps=1,
+        packing.order, job.first, e.of_z, e.token, e.starts, p.vocab, part, job.tiles, scales, job.out,
+        job.out.stride(0), job.out.shape[1] // job.tiles, native(job.out), num_warps=1,
     )  # fmt: skip
 
 

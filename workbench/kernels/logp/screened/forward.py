@@ -14,7 +14,7 @@ from workbench.kernels.logp.rows import pack
 from workbench.kernels.logp.screened import head, hidden
 from workbench.kernels.logp.screened.frame import frame_of
 from workbench.kernels.logp.screened.rescore import EXACT, SCREENED, SUMMARY, VERDICT, rescore
-from workbench.kernels.logp.screened.rules import PARTS, kept_views
+from workbench.kernels.logp.screened.rules import PARTS, kept_views, token_scales
 from workbench.kernels.logp.screened.saved import saved_views, scratch
 from workbench.kernels.logp.screened.tiles import Backend, Job, backend_named, empty_codes, tiles_a_part
 from workbench.kernels.logp.softmax import STATS
@@ -33,7 +33,7 @@ def _take_exact(
     summary: Ptr, rows: Int, exact_logp: Ptr, exact_entropy: Ptr | None, exact_stats: Ptr, logp: Ptr,
     entropy: Ptr | None, stats: Ptr,
 ) -> None:  # fmt: skip
-    """A row that is exact only for its entropy keeps its logp, whose bits must not depend on that option."""
+    """A row whose logp passed keeps it, since its bits must not depend on what else is wanted."""
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     verdict = tl.load(summary + row * SUMMARY + VERDICT, row < rows, SCREENED)
     redone, field = verdict != SCREENED, row[:, None] * STATS + tl.arange(0, STATS)[None, :]
@@ -58,18 +58,19 @@ def _screen(backend: Backend, p: Problem, scores: Scores) -> Tensor:
     copies, records = empty_codes(frame, at_once * slab, depth), hidden.blank_records(frame, slab)
     partials, unscreened = frame.new_empty((slab, tiles, 4)), frame.new_empty(p.rows, dtype=torch.int32)
     saved = saved_views(p, scores.kept, backend.WIDTH)
+    scales = token_scales(p, scores.kept) if p.differentiable else None
     for first in range(0, p.rows, slab):
         rows = range(p.rows)[first : first + slab]
+        hidden.describe(p, packing, frame, rows, part_tiles, records)
         for parts in (range(PARTS)[part : part + at_once] for part in range(0, PARTS, at_once)):
             if first == 0 or at_once < PARTS:
-                head.round_head(p, frame, parts, part_tiles, rounded)
-            if parts.start == 0 or (first == 0 and parts.stop == PARTS):  # the head's peaks are whole only then
-                hidden.describe(p, packing, frame, rows, part_tiles, records)
-            hidden.round_hidden(p, packing, frame, rows, records, parts, copies)
+                head.round_head(p, frame, parts, backend.WIDTH, rounded, scales=scales, peaks=True)
+            hidden.round_hidden(p, packing, frame, rows, records, parts, copies, judged=parts.stop == PARTS)
             sizes = packing.scored, first, len(rows), len(parts) * part_tiles, part_tiles
-            results = parts.start * part_tiles, partials, saved.codes[first:]
+            results = saved.codes[first:], parts.start * part_tiles, partials
             backend.run(Job(copies, rounded, records, *sizes, p.softcap, p.entropy, *results))
-        saved.best[rows.start : rows.stop] = partials[: len(rows), : saved.best.shape[1], 0]
+        if saved.best.numel():
+            saved.best[rows.start : rows.stop] = partials[: len(rows), : saved.best.shape[1], 0]
         rescore(p, packing, rows, records, partials, unscreened, scores)
     return unscreened
 

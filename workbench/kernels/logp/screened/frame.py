@@ -47,7 +47,10 @@ def _frame(
     chosen = _evenly(tl.load(count))
     offset = row_offset(tl.load(order + chosen), inner, outer_stride, inner_stride, ALIGN)
     states = load_rows(hidden, offset, column, step, every, depth) * tl.load(scales + chosen)[:, None]
-    tl.store(to + BATCH * depth, tl.sum(states, 0) * spread * (LN2 / SAMPLE), inside)
+    states *= spread[None, :] * LN2
+    # A row far larger than the others is computed exactly, and must not count.
+    most = 8 * tl.exp2(tl.sum(tl.log2(tl.abs(states) + 1e-4), 0) / SAMPLE)[None, :]
+    tl.store(to + BATCH * depth, tl.sum(tl.minimum(tl.maximum(states, -most), most), 0) / SAMPLE, inside)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from workbench.kernels.logp.rows import Packing, addressing
 from workbench.kernels.logp.screened import rules
 from workbench.kernels.logp.screened import tiles as fields
 from workbench.kernels.logp.screened.frame import DIRECTION, MEAN, PEAK, SPREAD, field, inverse_square
-from workbench.kernels.logp.screened.tiles import RECORD, native, place_of, row_slot, warps_for
+from workbench.kernels.logp.screened.tiles import RECORD, native, place_of, warps_for
 from workbench.kernels.logp.softmax import row_offset
 from workbench.kernels.logp.workspace import ROWS, round_up
 
@@ -45,17 +45,14 @@ def _describe_hidden(
     tl.store(record + fields.SCALE, tl.load(scales + first + here))
     tile, column = place_of(tl.load(targets + first + here), part_tiles)
     tl.store(record + fields.TARGET, (tile * 256 + column).to(tl.float32, bitcast=True))
-    peak = field(frame, PEAK, channel, depth)
-    worst = x * tl.where(peak <= LARGEST, peak, float("inf"))
     tl.store(record + fields.USUAL, tl.sqrt(tl.sum(x * x, 0)) * NOISE)
-    tl.store(record + fields.WORST, tl.sqrt(tl.sum(worst * worst, 0)) * NOISE)
 
 
-@kernel("inner", "outer_stride", "inner_stride", "first", "first_part", "parts")
+@kernel("inner", "outer_stride", "inner_stride", "first", "first_part", "parts", "judged")
 def _round_hidden(
     hidden: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr, depth: Int,
     count: Ptr, order: Ptr, first: Int, frame: Ptr, records: Ptr, first_part: Int, parts: Int, codes: Ptr, pitch: Int,
-    padded_rows: Int, DEPTH: tl.constexpr, NATIVE: tl.constexpr,
+    padded_rows: Int, judged: Int, DEPTH: tl.constexpr, NATIVE: tl.constexpr,
 ) -> None:  # fmt: skip
     here, channel = tl.program_id(0), tl.arange(0, DEPTH)
     if first + here >= tl.load(count):
@@ -64,6 +61,10 @@ def _round_hidden(
     state = hidden + row_offset(tl.load(order + first + here), inner, outer_stride, inner_stride, ALIGN)
     x = tl.load(state + channel.to(tl.int64) * step, inside, 0.0).to(tl.float32) * field(frame, SPREAD, channel, depth)
     x -= tl.load(record + fields.ALONG) * field(frame, DIRECTION, channel, depth)
+    if judged:
+        peak = field(frame, PEAK, channel, depth)
+        worst = x * tl.where(peak <= LARGEST, peak, float("inf"))
+        tl.store(record + fields.WORST, tl.sqrt(tl.sum(worst * worst, 0)) * NOISE)
     x *= 1 / tl.load(record + fields.GAIN)
     bits = x.to(tl.int32, bitcast=True)
     ulp = (bits & 0x7F800000).to(tl.float32, bitcast=True) / 8
@@ -71,7 +72,7 @@ def _round_hidden(
     x, phase = x - 1.4375 * ulp, (phase + first_part) << 20
     for part in range(parts):
         dither = ((phase + (part << 20)) & 0x700000 | 0x3F800000).to(tl.float32, bitcast=True)  # 1, 1.125 ... 1.875
-        to = codes + (part * padded_rows + row_slot(here)).to(tl.int64) * pitch + channel
+        to = codes + (part * padded_rows + here).to(tl.int64) * pitch + channel
         tl.store(to, encode_e4m3(x + dither * ulp, NATIVE), inside)
 
 
@@ -81,20 +82,22 @@ def blank_records(like: Tensor, rows: int) -> Tensor:
 
 
 def describe(p: Problem, packing: Packing, frame: Tensor, rows: range, part_tiles: int, records: Tensor) -> None:
-    """Writes the records of the packed `rows`. Their WORST counts the tokens that have been rounded so far."""
+    """Writes the records of the packed `rows`, but for their WORST."""
     block = triton.next_power_of_2(frame.shape[1])
     _describe_hidden[(len(rows),)](
         *addressing(p.x), frame.shape[1], *packing, rows.start, frame, part_tiles, records, block,
-        num_warps=warps_for(block),
+        num_warps=warps_for(block // 4),
     )  # fmt: skip
 
 
 def round_hidden(
-    p: Problem, packing: Packing, frame: Tensor, rows: range, records: Tensor, parts: range, codes: Tensor
-) -> None:
-    """Writes a copy of the packed `rows` for each of the `parts`."""
+    p: Problem, packing: Packing, frame: Tensor, rows: range, records: Tensor, parts: range, codes: Tensor,
+    judged: bool = False,
+) -> None:  # fmt: skip
+    """Writes a copy of the packed `rows` for each of the `parts`. If `judged`, their WORST too, from the peaks."""
     block = triton.next_power_of_2(frame.shape[1])
     _round_hidden[(len(rows),)](
         *addressing(p.x), frame.shape[1], *packing[:2], rows.start, frame, records, parts.start, len(parts), codes,
-        codes.stride(0), round_up(len(rows), ROWS), block, native(frame), num_warps=warps_for(block),
+        codes.stride(0), round_up(len(rows), ROWS), int(judged), block, native(frame),
+        num_warps=warps_for(block // 2),
     )  # fmt: skip

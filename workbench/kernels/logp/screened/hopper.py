@@ -1,17 +1,22 @@
-"""Launches `csrc/screened_tiles.cu`, the job of tiles.py on Hopper."""
+"""Launches `csrc/screened_tiles.cu` and `csrc/screened_product.cu`: tiles.py and product.py on Hopper."""
 
 import functools
 import math
 import struct
 
-from workbench.kernels import jit
+import torch
+
+from workbench.kernels import backends, jit
 from workbench.kernels.logp import hopper as exact
 from workbench.kernels.logp.screened import rules
+from workbench.kernels.logp.screened.product import Product
 from workbench.kernels.logp.screened.tiles import Job
 
 WIDTH = exact.BN
 FLAGS = "STORE", "ENTROPY", "BIAS", "SOFTCAP"
-ARGUMENTS = struct.Struct("7P 13i 2f 0P")  # `Arguments` in screened_tiles.cu
+ARGUMENTS = struct.Struct("6P 12i 2f")  # `Arguments` in screened_tiles.cu
+PRODUCT_ARGUMENTS = struct.Struct("3P 2q 6i 2f")  # and in screened_product.cu
+PRODUCT_WIDTH, PRODUCT_STAGES, PRODUCT_BAND = 256, 4, 8
 
 
 def defines(*flags: int) -> jit.Defines:
@@ -20,21 +25,21 @@ def defines(*flags: int) -> jit.Defines:
 
 @functools.cache
 def _kernel(device: int, *flags: int) -> jit.Kernel:
-    return jit.load("screened_tiles", defines(*flags), device, exact.THREADS, exact.SHARED_BYTES)
+    return jit.load("screened_tiles", defines(*flags), device, exact.THREADS, exact.shared_bytes())
 
 
 def lost_share(depth: int) -> float:
     """In FP8, WGMMA cuts each product towards 0 at the 13th bit of the sum. A high logit has more positive products
-    than negative ones, so it shrinks. This share cancels the mean error of logp on peaked rows at depths of 2,048 and
-    4,096, by interpolation between no correction on the CPU and a larger one on an H100."""
-    return math.sqrt(depth) * 2.5e-5
+    than negative ones, so it shrinks. This share cancels the mean error of logp on peaked rows, to within 4e-4 on an
+    H100 at depths of 512 to 8,192."""
+    return 6.5e-4 + math.sqrt(depth) * 1.1e-5
 
 
 def run(job: Job) -> None:
     flags = job.partials is None, job.entropy, job.bias, job.softcap is not None
     kernel, depth = _kernel(job.hidden.device.index, *flags), job.hidden.shape[1]
     plan = exact.schedule(kernel.device, job.rows, depth, job.tiles)
-    pointers = job.scored, job.records, job.head.terms, job.head.tiles, job.partials, job.by_row, job.by_token
+    pointers = job.scored, job.records, job.head.terms, job.head.tiles, job.partials, job.out
     arguments = ARGUMENTS.pack(
         *[0 if tensor is None else tensor.data_ptr() for tensor in pointers],
         job.first,
@@ -44,11 +49,34 @@ def run(job: Job) -> None:
         job.tiles,
         job.part_tiles,
         0 if job.partials is None else job.partials.shape[1],
-        *[0 if matrix is None else matrix.stride(0) for matrix in (job.head.terms, job.by_row, job.by_token)],
-        job.stored_columns,
+        job.head.terms.stride(0),
+        job.out.stride(0),
+        job.out.shape[1],
         depth,
         plan.band,
         job.softcap or 1.0,
         lost_share(depth),
     )
     kernel.launch(plan.blocks, plan.cluster, plan.maps(job.hidden, job.head.codes), arguments)
+
+
+def product_defines(dtype: torch.dtype) -> jit.Defines:
+    sizes = ("BM", exact.BM), ("BN", PRODUCT_WIDTH), ("BK", 128), ("STAGES", PRODUCT_STAGES)
+    return ("BF16", dtype == torch.bfloat16), ("NARROW", dtype.itemsize == 2), *sizes
+
+
+@functools.cache
+def _product_kernel(device: int, dtype: torch.dtype) -> jit.Kernel:
+    shared_bytes = exact.shared_bytes(PRODUCT_WIDTH, PRODUCT_STAGES)
+    return jit.load("screened_product", product_defines(dtype), device, exact.THREADS, shared_bytes)
+
+
+def multiply(p: Product) -> None:
+    kernel, (depth, height) = _product_kernel(p.a.device.index, p.out.dtype), p.a.shape
+    most = rules.LARGEST**2 * depth / 2**15
+    arguments = PRODUCT_ARGUMENTS.pack(
+        p.row_scales.data_ptr(), p.column_scales.data_ptr(), p.out.data_ptr(), *p.out.stride(), height, p.width,
+        *p.out.shape, depth, PRODUCT_BAND, 1 / most, most,
+    )  # fmt: skip
+    maps = jit.tensor_map(p.a, 128), jit.tensor_map(p.b, PRODUCT_WIDTH // 2)
+    kernel.launch(backends.multiprocessors(kernel.device) // 2 * 2, 2, maps, arguments)

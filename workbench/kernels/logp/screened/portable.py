@@ -4,17 +4,16 @@ import triton
 import triton.language as tl
 
 from workbench.kernels.bands import tile_of_program
-from workbench.kernels.fp8.formats import encode_e4m3
 from workbench.kernels.fp8.portable import _operand, card
 from workbench.kernels.launch import Int, Ptr, Val, kernel
-from workbench.kernels.logp.screened import rules
+from workbench.kernels.logp.screened import product, rules
 from workbench.kernels.logp.screened import tiles as fields
-from workbench.kernels.logp.screened.tiles import RECORD, Job, row_slot, token_slot
+from workbench.kernels.logp.screened.tiles import RECORD, Job, saturated, token_slot
 from workbench.kernels.logp.softmax import exponential, soft_cap, through_cap
 
-WIDTH = 128
+WIDTH, multiply = 128, product.multiply
 BM, BN, BK, BAND = map(tl.constexpr, (128, WIDTH, 64, 16))
-MASKED, LARGEST, STEPS = map(tl.constexpr, (rules.MASKED, rules.LARGEST, rules.STEPS))
+MASKED, STEPS = tl.constexpr(rules.MASKED), tl.constexpr(rules.STEPS)
 
 
 @triton.jit
@@ -36,36 +35,28 @@ def _reduce(z: Val, record: Ptr, tile: Int, columns: Int, to: Ptr, ENTROPY: tl.c
 
 
 @triton.jit
-def store_gradient(
-    z: Val, records: Ptr, row: Val, tile: Int, column: Val, tiles: Int, softcap: Val | None, by_row: Ptr | None,
-    row_pitch: Int, by_token: Ptr | None, token_pitch: Int, WIDTH: tl.constexpr, ENTROPY: tl.constexpr,
-    NATIVE: tl.constexpr,
-) -> None:  # fmt: skip
-    record = records + row * RECORD
-    e, x = exponential(z, tl.load(record + fields.ORIGIN)[:, None], tl.load(record + fields.SCALE)[:, None])
-    bracket = tl.load(record + fields.CONSTANT)[:, None]
+def gradient_codes(
+    z: Val, record: Ptr, gain: Val, softcap: Val | None, ENTROPY: tl.constexpr, NATIVE: tl.constexpr
+) -> Val:
+    e, x = exponential(z, tl.load(record + fields.ORIGIN), tl.load(record + fields.SCALE))
+    bracket = tl.load(record + fields.CONSTANT) * gain
     if ENTROPY:
-        bracket = bracket + tl.load(record + fields.SLOPE)[:, None] * x
-    codes = encode_e4m3(tl.minimum(tl.maximum(through_cap(e * bracket, z, softcap), -LARGEST), LARGEST), NATIVE)
-    if by_row is not None:
-        tl.store(by_row + row.to(tl.int64)[:, None] * row_pitch + (tile * WIDTH + column)[None, :], codes)
-    if by_token is not None:
-        tl.store(by_token + (column * tiles + tile).to(tl.int64)[None, :] * token_pitch + row[:, None], codes)
+        bracket = bracket + tl.load(record + fields.SLOPE) * gain * x
+    return saturated(through_cap(e * bracket, z, softcap), NATIVE)
 
 
 @kernel("first", "rows", "first_tile", "tiles", "part_tiles", "stored_columns")
 def _screened_tiles(
     hidden: Ptr, head: Ptr, pitch: Int, depth: Int, terms: Ptr, terms_pitch: Int, tile_records: Ptr, records: Ptr,
     count: Ptr, first: Int, rows: Int, padded_rows: Int, first_tile: Int, tiles: Int, part_tiles: Int,
-    softcap: Val | None, partials: Ptr | None, all_tiles: Int, by_row: Ptr | None, row_pitch: Int,
-    by_token: Ptr | None, token_pitch: Int, stored_columns: Int, BIAS: tl.constexpr, ENTROPY: tl.constexpr,
-    ENCODING: tl.constexpr,
+    softcap: Val | None, partials: Ptr | None, all_tiles: Int, out: Ptr, out_pitch: Int, stored_columns: Int,
+    BIAS: tl.constexpr, ENTROPY: tl.constexpr, ENCODING: tl.constexpr,
 ) -> None:  # fmt: skip
     block, tile = tile_of_program(tl.cdiv(rows, BM), tiles, BAND)
     if block * BM >= tl.load(count) - first:
         return
     row, column, k = block * BM + tl.arange(0, BM), tile * BN + tl.arange(0, BN), tl.arange(0, BK)
-    a = hidden + (tile // part_tiles * padded_rows + row_slot(row)).to(tl.int64)[:, None] * pitch + k[None, :]
+    a = hidden + (tile // part_tiles * padded_rows + row).to(tl.int64)[:, None] * pitch + k[None, :]
     b = head + token_slot(column).to(tl.int64)[None, :] * pitch + k[:, None]
     z = tl.zeros((BM, BN), tl.float32)
     for done in range(0, depth, BK):
@@ -73,25 +64,22 @@ def _screened_tiles(
         x, y = tl.load(a + done, inside[None, :], 0), tl.load(b + done, inside[:, None], 0)
         z = tl.dot(_operand(x, ENCODING), _operand(y, ENCODING), z, max_num_imprecise_acc=BK)
 
-    record = records + row * RECORD
-    gain = tl.load(record + fields.GAIN) * tl.load(tile_records + 2 * tile) * (4 if ENCODING == "fnuz" else 1)
+    record, tile_gain = records + row * RECORD, tl.load(tile_records + 2 * tile)
+    gain = tl.load(record + fields.GAIN) * tile_gain * (4 if ENCODING == "fnuz" else 1)
     z = z * gain[:, None] + tl.load(record + fields.OFFSET)[:, None]
     z += tl.load(record + fields.ALONG)[:, None] * tl.load(terms + token_slot(column))[None, :]
     if BIAS:
         z += tl.load(terms + terms_pitch + token_slot(column))[None, :]
     z = soft_cap(z, softcap)
 
+    out += row.to(tl.int64)[:, None] * out_pitch + (first_tile * BN + column)[None, :]
     if partials is not None:
         to = partials + (row.to(tl.int64) * all_tiles + first_tile + tile) * 4
         x = _reduce(z, record, first_tile + tile, tl.load(tile_records + 2 * tile + 1), to, ENTROPY)
         if (first_tile + tile) * BN < stored_columns:
-            at = row.to(tl.int64)[:, None] * row_pitch + (first_tile * BN + column)[None, :]
-            tl.store(by_row + at, tl.minimum(0.5 - x * STEPS, 255.0).to(tl.uint8))
+            tl.store(out, tl.minimum(0.5 - x * STEPS, 255.0).to(tl.uint8))
     else:
-        store_gradient(
-            z, records, row, tile, tl.arange(0, BN), tiles, softcap, by_row, row_pitch, by_token, token_pitch, BN,
-            ENTROPY, ENCODING == "e4m3",
-        )  # fmt: skip
+        tl.store(out, gradient_codes(z, record[:, None], tile_gain, softcap, ENTROPY, ENCODING == "e4m3"))
 
 
 def run(job: Job) -> None:
@@ -99,6 +87,6 @@ def run(job: Job) -> None:
     _screened_tiles[(-(-job.rows // BM.value) * job.tiles,)](
         job.hidden, codes, codes.stride(0), codes.shape[1], terms, terms.stride(0), tiles, job.records,
         job.scored, job.first, job.rows, job.padded_rows, job.first_tile, job.tiles, job.part_tiles,
-        job.softcap, job.partials, 0 if job.partials is None else job.partials.shape[1], *job.stored,
-        job.stored_columns, job.bias, job.entropy, encoding, num_warps=8, num_stages=stages,
+        job.softcap, job.partials, 0 if job.partials is None else job.partials.shape[1], job.out, job.out.stride(0),
+        job.out.shape[1], job.bias, job.entropy, encoding, num_warps=8, num_stages=stages,
     )  # fmt: skip

@@ -27,16 +27,20 @@ SHARED = 0.03  # the share of that error that is taken to be the same for all of
 # away again: so it does if the nat above the threshold has 1 / GAP to 1 times the tail's mass. With less, the tail lies
 # beneath a gap. It may then be copies of the worst token, which share CROWDED more of their error.
 GAP, CROWDED = 3.0, 0.05
+# If the nat below the threshold has more than CUT of the tail's mass, the threshold cuts through a crowd, and leaves in
+# the tail those that noise has lowered. Each further share of that mass makes SELECTED times its error shared.
+CUT, SELECTED = 0.65, 4.0
 BF16_ERROR = 2**-7 / 12**0.5  # of a logit that is rounded to bf16, over the power of two below it
 
-AIM = 0.025  # a token is kept if its own error would pass this share of the whole row's error in bf16
-HEAVIEST = 2**-9  # or if it has this share of the mass beside the target's
-REACH = 4.0  # or if it is within this many of the worst token's standard errors of the best
-LIMIT = 0.7  # a row is computed exactly if its predicted error passes this share of bf16's
+AIM = 0.11  # a token is kept if its own error would pass this share of the whole row's error in bf16
+HEAVIEST = 2**-7  # or if it has this share of the mass beside the target's
+REACH = 3.0  # or if it is within this many of the worst token's standard errors of the best
+LIMIT = 0.7  # the threshold falls a nat at a time while the predicted error passes this share of bf16's
+TRIES = 4  # and the row is computed exactly after so many thresholds
 CAPACITY = 512  # or if it keeps more tokens than this, with its target
 
-# A row's verdict: screened, computed exactly for its entropy's sake, or exactly for everything.
-SCREENED, EXACT_ENTROPY, EXACT = range(3)
+# A row's verdict: screened; exact in its entropy and gradients; or exact in everything.
+SCREENED, ONLY_LOGP, EXACT = range(3)
 # A row's summary: the verdict; the kept tokens' count; and a bound on the other logits, with their sums against it;
 # and the row's packed position, as an integer.
 SUMMARY = 8
@@ -51,13 +55,29 @@ class Kept(NamedTuple):
     summary: Tensor  # [rows, SUMMARY]
 
 
+def finer(p: Problem) -> tuple[float, float]:
+    """For all but `logp`: the nats by which the aim falls, and the limit. A split head's ranks merge those results."""
+    if not (p.entropy or p.differentiable or p.group is not None):
+        return 0.0, LIMIT
+    return 2.0 if p.entropy else 1.0, 0.45
+
+
+def _sizes(p: Problem) -> list[int]:
+    return [*(p.rows * size for size in (CAPACITY, CAPACITY, SUMMARY)), -(-p.vocab // (PARTS * 16)) * PARTS * 16]
+
+
 def listed_elements(p: Problem) -> int:
     """The PyTorch back end keeps only a threshold."""
-    return p.rows * (1 if p.backend == "torch" else 2 * CAPACITY + SUMMARY)
+    return p.rows if p.backend == "torch" else sum(_sizes(p))
 
 
 def kept_views(p: Problem, kept: Tensor | None) -> Kept:
     assert kept is not None
-    sizes = [p.rows * size for size in (CAPACITY, CAPACITY, SUMMARY)]
-    tokens, logits, summary = kept[: listed_elements(p)].split(sizes)
+    tokens, logits, summary, _ = kept[: listed_elements(p)].split(_sizes(p))
     return Kept(tokens.view(torch.int32).view(p.rows, -1), logits.view(p.rows, -1), summary.view(p.rows, -1))
+
+
+def token_scales(p: Problem, kept: Tensor | None) -> Tensor:
+    """By part: what undoes each token's lean and its tile's gain, in its gradient. They follow `Kept`."""
+    assert kept is not None
+    return kept[: listed_elements(p)].split(_sizes(p))[-1].view(PARTS, -1)

@@ -3,9 +3,8 @@
 A logit is `cap(sum * GAIN * the tile's gain + OFFSET + ALONG * term + bias)`, with the fields of its row's record.
 - `partials` gets, for each row and tile: the two highest logits, with their columns in their last 8 bits, and the total
   and moment of all against the first. The target stays out, and goes to the record's PICKED.
-  `by_row` then gets the logits of as many tiles as it holds, as saved.py reads them.
-- Otherwise, with x = (z - ORIGIN) * SCALE, `by_row` and `by_token` get 2^x (CONSTANT + SLOPE x) times the cap's slope.
-  Column c of tile t goes to column `t * width + c` of the first, and to row `c * tiles + t` of the second.
+  `out` then gets the logits of as many tiles as it holds, as saved.py reads them.
+- Otherwise, with x = (z - ORIGIN) * SCALE, `out` gets 2^x (CONSTANT + SLOPE x) times the cap's slope and the gain.
 Every buffer is padded to whole tiles and blocks of ROWS, and what lies in the padding may be anything.
 """
 
@@ -17,12 +16,15 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench.kernels import backends
+from workbench.kernels.fp8.formats import encode_e4m3
 from workbench.kernels.fp8.portable import card
 from workbench.kernels.launch import Val
 from workbench.kernels.logp.screened import rules
+from workbench.kernels.logp.screened.product import Product
 from workbench.kernels.logp.workspace import ROWS, round_up
 
-PARTS = tl.constexpr(rules.PARTS)
+PARTS, GOLDEN, LARGEST = map(tl.constexpr, (rules.PARTS, rules.GOLDEN, rules.LARGEST))
+LINE = 128  # bytes
 RECORD = tl.constexpr(16)  # floats a row: `Row` in csrc/screened_tiles.cu
 GAIN, OFFSET, ALONG, SCALE, ORIGIN, CONSTANT, SLOPE, TARGET, PICKED = map(tl.constexpr, range(9))
 # Beyond the job's: the standard error of a usual logit and of the worst; the factor that the stored gradient lacks,
@@ -39,7 +41,7 @@ class Head(NamedTuple):
 
 
 class Job(NamedTuple):
-    hidden: Tensor  # [parts * padded rows, H], e4m3, by slot
+    hidden: Tensor  # [parts * padded rows, H], e4m3
     head: Head
     records: Tensor  # [padded rows, RECORD]. TARGET holds the integer `tile * 256 + column`
     scored: Tensor  # [1]: the count of rows, of which this job's start at `first`
@@ -49,23 +51,13 @@ class Job(NamedTuple):
     part_tiles: int  # that meet one copy of the hidden states
     softcap: float | None
     entropy: bool
+    out: Tensor  # [padded rows, tiles * width]
     first_tile: int = 0
     partials: Tensor | None = None  # [padded rows, all tiles, 4]
-    by_row: Tensor | None = None  # [padded rows, tiles * width]
-    by_token: Tensor | None = None  # [tiles * width, padded rows]
 
     @property
     def padded_rows(self) -> int:
         return round_up(self.rows, ROWS)
-
-    @property
-    def stored(self) -> tuple[Tensor | int | None, ...]:
-        """`by_row` and `by_token`, each followed by its pitch."""
-        return tuple(x for out in (self.by_row, self.by_token) for x in (out, 0 if out is None else out.stride(0)))
-
-    @property
-    def stored_columns(self) -> int:
-        return 0 if self.by_row is None else self.by_row.shape[1]
 
     @property
     def bias(self) -> bool:
@@ -76,6 +68,8 @@ class Backend(Protocol):
     WIDTH: int  # tokens a tile
 
     def run(self, job: Job) -> None: ...
+
+    def multiply(self, p: Product) -> None: ...
 
 
 def backend_named(name: str) -> Backend:
@@ -97,8 +91,8 @@ def warps_for(channels: int) -> int:
 
 
 def empty_codes(like: Tensor, rows: int, columns: int) -> Tensor:
-    """Bytes, with each row on a cache line."""
-    return like.new_empty_strided((rows, columns), (round_up(columns, 128), 1), dtype=torch.uint8)
+    """Bytes, with whole cache lines for each row."""
+    return like.new_empty((rows, round_up(columns, LINE)), dtype=torch.uint8)[:, :columns]
 
 
 @triton.jit
@@ -115,12 +109,19 @@ def place_of(token: Val, part_tiles: Val) -> tuple[Val, Val]:
 
 
 @triton.jit
-def row_slot(row: Val) -> Val:
-    """Where a row lies in its operand, so that WGMMA gives a lane four adjacent ones."""
-    return row & ~127 | (row & 2) << 5 | (row & 96) >> 1 | (row & 1) << 3 | (row & 28) >> 2
+def saturated(x: Val, NATIVE: tl.constexpr) -> Val:
+    """The nearest e4m3's byte. The hardware's conversion saturates by itself."""
+    return encode_e4m3(x if NATIVE else tl.minimum(tl.maximum(x, -LARGEST), LARGEST), NATIVE)
+
+
+@triton.jit
+def gain_of(tile: Val) -> Val:
+    """What a tile of the head is divided by: between 1 and 2, and far from that of any tile near by."""
+    turns = (tile % 4181) * GOLDEN
+    return tl.exp2(turns - tl.floor(turns))
 
 
 @triton.jit
 def token_slot(column: Val) -> Val:
-    """The same for 16 adjacent tokens."""
+    """Where a token lies in its operand, so that WGMMA gives a lane 16 adjacent ones."""
     return column & ~62 | (column & 14) << 2 | (column & 48) >> 3

@@ -1,0 +1,168 @@
+// out += a.T @ b.T in FP8: the product of workbench/kernels/logp/screened/product.py, in tiles of 128 x 256.
+//
+// In FP8, WGMMA reads shared memory only along the sum. So `a` goes through the registers, and is transposed on the way.
+// One block of the logits' gradient then serves as `a` for the weight gradient, and as `b` for the hidden gradient.
+//
+// WGMMA keeps 14 bits of its sums, and cuts each product towards 0. Over 8,192 products of one sign that could lose a
+// quarter, so the sums move out after 512. The registers have room for them only in fp16, which rounds to nearest.
+#define E4M3
+constexpr int ITEM_BYTES = 1;
+#include "logp_stages.cuh"
+
+// The launcher defines BF16, and NARROW if `out` has 16-bit values and rows of whole 16 bytes. Otherwise it is fp32.
+static_assert(BM == 128 && BN == 256, "a warpgroup's tile is one WGMMA of 64 x 256");
+constexpr int RUN = 4;  // stages
+
+struct Arguments {
+  const float *row_scales, *column_scales;
+  char* out;
+  long long pitch, step;
+  int height, width, rows, columns, depth, band;  // `a` has `height` columns, in tiles of `width`; `out` has `rows`
+  float shrink, grow;                             // into fp16's range, and back
+};
+
+#define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+using Held = u32[BN / 4];  // pairs of fp16, in the order of the accumulators
+
+__device__ inline void wgmma(float (&d)[BN / 2], const u32 (&a)[4], u64 b, int accumulate) {
+  u64 unused = 0;  // it keeps the numbers of the others
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n256" OPERANDS
+               " {" NAMES_256 "}, {%131, %132, %133, %134}, %1, p, 1, 1; }"
+               : "+l"(unused), "+l"(b), "+r"(accumulate), BOUND_256
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+}
+
+// A warp's 16 columns of `a`, 32 rows at a time. ldmatrix transposes pairs of bytes, so a lane's two rows of the
+// accumulators are adjacent columns. Half of the lanes get their rows in the other order, or banks would collide.
+struct Transposer {
+  u32 offset, even;
+
+  __device__ Transposer(int warp, int lane) {
+    const int row = lane / 16 * 16 + lane % 8 / 2 * 4 + (lane / 8 ^ lane / 4) % 2 * 2 + lane % 2;
+    offset = row * 128 + (warp ^ row % 8) * 16, even = lane & 2 ? 0x2064 : 0x6420;
+  }
+  __device__ void load(u32 (&a)[4], u32 rows) const {
+    u32 pairs[4];
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(rows + offset)
+                 : "memory");
+    FOR(i, 4) {
+      asm volatile("prmt.b32 %0, %1, %2, %3;"
+                   : "=r"(a[i])
+                   : "r"(pairs[i & 2]), "r"(pairs[i | 1]), "r"(even + i % 2 * 0x1111));
+    }
+  }
+};
+
+__device__ inline void hold(u32& sum, float low, float high) {
+  asm("{ .reg .b32 pair; cvt.rn.f16x2.f32 pair, %2, %1; add.rn.f16x2 %0, %0, pair; }" : "+r"(sum) : "f"(low), "f"(high));
+}
+
+__device__ inline float2 widen(u32 pair) {
+  float2 two;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(two.x), "=f"(two.y)
+      : "r"(pair));
+  return two;
+}
+
+// The row of `out` for a column of `a`, or `p.rows` for none.
+__device__ inline int destination(const Arguments& p, int m) {
+  return m < p.height ? min(m % p.width * (p.height / p.width) + m / p.width, p.rows) : p.rows;
+}
+
+// L2 does the adding. An element gets one addition, so its bits are the same on every run.
+__device__ inline void add_to_out(const Held& held, const Arguments& p, int first_row, int first_column, u32 staging) {
+  const int lane = threadIdx.x % 32;
+  const float2* column_scales = reinterpret_cast<const float2*>(p.column_scales + first_column) + lane % 4;
+  int rows[2];
+  float row_scales[2];
+  FOR(h, 2) {
+    rows[h] = destination(p, first_row + lane / 4 * 2 + h);
+    row_scales[h] = p.row_scales[min(rows[h], p.rows - 1)] * p.grow;
+  }
+  const auto scaled = [&](int j, int h) {
+    const float2 sum = widen(held[2 * j + h]), by = __ldg(column_scales + 4 * j);
+    return float2{sum.x * row_scales[h] * by.x, sum.y * row_scales[h] * by.y};
+  };
+  if (NARROW) {  // through shared memory, so that a row's 128 bytes leave together
+    const int column = first_column + lane % 8 * 8;
+    FOR(part, BN / 64) {
+      FOR(j, 4) {
+        u32 pairs[4];
+        FOR(i, 4) {
+          const float2 two = scaled(8 * part + 2 * j + i / 2, i % 2);
+          pairs[i] = round_pair(two.x, two.y);
+        }
+        store_matrix(staging + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16, pairs);
+      }
+      __syncwarp();
+      FOR(i, 4) {
+        const int line = 4 * i + lane / 8, row = __shfl_sync(~0u, rows[i / 2], line % 8 * 4);
+        const uint4 v = shared<uint4>(staging + line * 128 + (lane ^ line) % 8 * 16);
+        char* to = p.out + 2 * (row * p.pitch + column + 64 * part);
+        if (row < p.rows && 64 * part < p.columns - column)
+          asm volatile("red.global.add.noftz.v4." ELEMENT "x2 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y),
+                       "r"(v.z), "r"(v.w));
+      }
+      __syncwarp();
+    }
+  } else {
+    const int column = first_column + lane % 4 * 2;
+    FOR(h, 2) if (rows[h] < p.rows) {
+      char* to = p.out + 4 * (rows[h] * p.pitch + column * p.step);
+      FOR(i, BN / 4) {
+        if (i / 2 * 8 + i % 2 >= p.columns - column) break;
+        const float2 two = scaled(i / 2, h);
+        asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(i % 2 ? two.y : two.x));
+        to += (i % 2 ? 28 : 4) * p.step;
+      }
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(384, 1) void screened_product(const __grid_constant__ TensorMap a,
+                                                                      const __grid_constant__ TensorMap b,
+                                                                      const __grid_constant__ Arguments p) {
+  const Schedule schedule(p.height, (p.columns + BN - 1) / BN, p.band);
+  const Stages stages(8);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // the shuffle marks it uniform
+  if (warp >= 8) {
+    stages.feed<true>(a, b, schedule, p.depth, [](int row, int tile) { return int2{row, tile * BN}; });
+  } else {
+    claim_registers<240>();
+    const Transposer transposer(warp, lane);
+    Ring<STAGES> ring;
+    for (int item = schedule.first(); item < schedule.size(); item += schedule.clusters()) {
+      Held held = {};
+      // The warpgroups' runs end in turn, so that one multiplies while the other moves its sums.
+#pragma unroll 1
+      for (int left = (p.depth + BK - 1) / BK, run = RUN >> warp / 4; left > 0; left -= run, run = RUN) {
+        float sums[BN / 2];
+        u32 used = 0, operands[4][4];
+#pragma unroll 1
+        for (int step = 0; step < min(left, run); ++step, ring.advance()) {
+          const u64 columns = wgmma_operand(stages.at(ring.stage) + A_BYTES);
+          barrier_wait(stages.full(ring.stage), ring.parity);
+          FOR(half, 2) {  // one half of a stage is loaded while the other is multiplied
+            FOR(k, 2) transposer.load(operands[2 * half + k], stages.at(ring.stage) + (2 * half + k) * 32 * 128);
+            wgmma_fence();
+            FOR(k, 2) wgmma(sums, operands[2 * half + k], further(columns, 4 * half + 2 * k), step + half + k > 0);
+            wgmma_commit();
+            wgmma_wait<1>();
+            if (half == 0 && step > 0 && lane < cluster_size()) barrier_arrive(used, lane);
+          }
+          used = stages.empty(ring.stage);
+        }
+        wgmma_wait<0>();
+        pin(sums);
+        if (lane < cluster_size()) barrier_arrive(used, lane);
+        FOR(i, BN / 4) hold(held[i], sums[2 * i] * p.shrink, sums[2 * i + 1] * p.shrink);
+      }
+      const auto [first_row, tile] = schedule.row_and_tile(item);
+      add_to_out(held, p, first_row + 16 * warp, tile * BN, stages.staging(warp));
+    }
+  }
+  cluster_sync();  // the other block may still signal this one's barriers
+}
