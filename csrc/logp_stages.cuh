@@ -49,7 +49,8 @@ struct Stages {
   // By the third warpgroup. `corner(row, tile)` gives a tile's first rows in the two operands. A TRANSPOSED `a` has
   // them as its columns.
   template <bool TRANSPOSED, class Corner>
-  __device__ void feed(const TensorMap& a, const TensorMap& b, const Schedule& schedule, int depth, Corner corner) const {
+  __device__ void feed(const TensorMap& a, const TensorMap& b, const Schedule& schedule, int depth,
+                       Corner corner) const {
     release_registers<24>();
     Ring<STAGES> ring;
     for (int item = schedule.first(); threadIdx.x == 256 && item < schedule.size(); item += schedule.clusters()) {

@@ -1,17 +1,18 @@
 // out += a.T @ b.T in FP8: the product of workbench/kernels/logp/screened/product.py, in tiles of 128 x 256.
 //
-// In FP8, WGMMA reads shared memory only along the sum. So `a` goes through the registers, and is transposed on the way.
+// In FP8, WGMMA reads shared memory only along the sum. So `a` is transposed on its way through the registers.
 // One block of the logits' gradient then serves as `a` for the weight gradient, and as `b` for the hidden gradient.
 //
 // WGMMA keeps 14 bits of its sums, and cuts each product towards 0. Over 8,192 products of one sign that could lose a
-// quarter, so the sums move out after 512. The registers have room for them only in fp16, which rounds to nearest.
+// quarter, so the sums move out after 1,024. The registers have room for them only in fp16, which rounds to nearest.
 #define E4M3
 constexpr int ITEM_BYTES = 1;
 #include "logp_stages.cuh"
 
-// The launcher defines BF16, and NARROW if `out` has 16-bit values and rows of whole 16 bytes. Otherwise it is fp32.
+// The launcher defines BF16, and NARROW if `out` has 16-bit values and rows of whole 16 bytes. Otherwise it is fp32,
+// and PAIRED if a lane's two rows are one aligned pair in it.
 static_assert(BM == 128 && BN == 256, "a warpgroup's tile is one WGMMA of 64 x 256");
-constexpr int RUN = 4;  // stages
+constexpr int RUN = 8;  // stages
 
 struct Arguments {
   const float *row_scales, *column_scales;
@@ -56,7 +57,9 @@ struct Transposer {
 };
 
 __device__ inline void hold(u32& sum, float low, float high) {
-  asm("{ .reg .b32 pair; cvt.rn.f16x2.f32 pair, %2, %1; add.rn.f16x2 %0, %0, pair; }" : "+r"(sum) : "f"(low), "f"(high));
+  asm("{ .reg .b32 pair; cvt.rn.f16x2.f32 pair, %2, %1; add.rn.f16x2 %0, %0, pair; }"
+      : "+r"(sum)
+      : "f"(low), "f"(high));
 }
 
 __device__ inline float2 widen(u32 pair) {
@@ -75,7 +78,11 @@ __device__ inline int destination(const Arguments& p, int m) {
 // L2 does the adding. An element gets one addition, so its bits are the same on every run.
 __device__ inline void add_to_out(const Held& held, const Arguments& p, int first_row, int first_column, u32 staging) {
   const int lane = threadIdx.x % 32;
-  const float2* column_scales = reinterpret_cast<const float2*>(p.column_scales + first_column) + lane % 4;
+  const float* scales = p.column_scales + first_column + lane % 4 * 2;
+  float2 by[BN / 8];  // all at once: a load behind an addition would wait for it
+  FOR(j, BN / 8) {
+    asm volatile("ld.global.nc.v2.f32 {%0, %1}, [%2];" : "=f"(by[j].x), "=f"(by[j].y) : "l"(scales + 8 * j));
+  }
   int rows[2];
   float row_scales[2];
   FOR(h, 2) {
@@ -83,8 +90,8 @@ __device__ inline void add_to_out(const Held& held, const Arguments& p, int firs
     row_scales[h] = p.row_scales[min(rows[h], p.rows - 1)] * p.grow;
   }
   const auto scaled = [&](int j, int h) {
-    const float2 sum = widen(held[2 * j + h]), by = __ldg(column_scales + 4 * j);
-    return float2{sum.x * row_scales[h] * by.x, sum.y * row_scales[h] * by.y};
+    const float2 sum = widen(held[2 * j + h]);
+    return float2{sum.x * row_scales[h] * by[j].x, sum.y * row_scales[h] * by[j].y};
   };
   if (NARROW) {  // through shared memory, so that a row's 128 bytes leave together
     const int column = first_column + lane % 8 * 8;
@@ -108,16 +115,17 @@ __device__ inline void add_to_out(const Held& held, const Arguments& p, int firs
       }
       __syncwarp();
     }
-  } else {
+  } else if (rows[0] < p.rows) {
     const int column = first_column + lane % 4 * 2;
-    FOR(h, 2) if (rows[h] < p.rows) {
-      char* to = p.out + 4 * (rows[h] * p.pitch + column * p.step);
-      FOR(i, BN / 4) {
-        if (i / 2 * 8 + i % 2 >= p.columns - column) break;
-        const float2 two = scaled(i / 2, h);
-        asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(i % 2 ? two.y : two.x));
-        to += (i % 2 ? 28 : 4) * p.step;
-      }
+    char *upper = p.out + 4 * (rows[0] * p.pitch + column * p.step), *lower = upper + 4 * (rows[1] - rows[0]) * p.pitch;
+    FOR(i, BN / 4) {
+      if (i / 2 * 8 + i % 2 >= p.columns - column) break;
+      const float2 first = scaled(i / 2, 0), second = scaled(i / 2, 1);
+      const float x = i % 2 ? first.y : first.x, y = i % 2 ? second.y : second.x;
+      if (PAIRED) asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(upper), "f"(x), "f"(y));
+      else asm volatile("red.global.add.f32 [%0], %1;" ::"l"(upper), "f"(x));
+      if (!PAIRED && rows[1] < p.rows) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(lower), "f"(y));
+      upper += (i % 2 ? 28 : 4) * p.step, lower += (i % 2 ? 28 : 4) * p.step;
     }
   }
 }
@@ -136,10 +144,11 @@ extern "C" __global__ __launch_bounds__(384, 1) void screened_product(const __gr
     Ring<STAGES> ring;
     for (int item = schedule.first(); item < schedule.size(); item += schedule.clusters()) {
       Held held = {};
+      float sums[BN / 2] = {};  // or they would count as alive all through the last epilogue
+      pin(sums);
       // The warpgroups' runs end in turn, so that one multiplies while the other moves its sums.
 #pragma unroll 1
       for (int left = (p.depth + BK - 1) / BK, run = RUN >> warp / 4; left > 0; left -= run, run = RUN) {
-        float sums[BN / 2];
         u32 used = 0, operands[4][4];
 #pragma unroll 1
         for (int step = 0; step < min(left, run); ++step, ring.advance()) {

@@ -38,7 +38,7 @@ def screened(rows, dtype, every_option):
     hidden, weight, bias = (torch.zeros(s, dtype=dtype, requires_grad=True) for s in ((rows, 64), (4001, 64), 4001))
     target = torch.zeros(rows + 1, dtype=torch.int64)[rows % 2 :][:rows]
     options = {"bias": bias, "temperature": torch.ones(rows), "softcap": 30.0, "entropy": True} if every_option else {}
-    screened_backward.counts = lambda *_: [rows // 4, rows - rows // 4, 31 * rows]  # no kernel has run to count them
+    screened_backward.counts = lambda *_: lambda: [rows // 4, rows - rows // 4, 31 * rows]  # no kernel has counted
     options |= {"precision": "screened", "backend": "triton"}
     for workspace in 1 << 20, 1 << 30:
         result = wb.linear_logp(hidden, weight, target, workspace=workspace, **options)

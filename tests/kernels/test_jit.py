@@ -33,9 +33,9 @@ def test_screened_tiles_compiles_to_asynchronous_products(store):
         assert "Performance Loss" not in report and "warning" not in report
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_screened_product_compiles_to_asynchronous_products(dtype):
-    _, report = jit.compile_cubin("screened_product", screened.product_defines(dtype))
+@pytest.mark.parametrize("kind", [*((dtype, False) for dtype in FLOATS), (torch.float32, True)], ids=str)
+def test_screened_product_compiles_to_asynchronous_products(kind):
+    _, report = jit.compile_cubin("screened_product", screened.product_defines(*kind))
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 64
     assert "(C75" not in report and "warning" not in report
 

@@ -60,22 +60,23 @@ def run(job: Job) -> None:
     kernel.launch(plan.blocks, plan.cluster, plan.maps(job.hidden, job.head.codes), arguments)
 
 
-def product_defines(dtype: torch.dtype) -> jit.Defines:
+def product_defines(dtype: torch.dtype, paired: bool) -> jit.Defines:
     sizes = ("BM", exact.BM), ("BN", PRODUCT_WIDTH), ("BK", 128), ("STAGES", PRODUCT_STAGES)
-    return ("BF16", dtype == torch.bfloat16), ("NARROW", dtype.itemsize == 2), *sizes
+    return ("BF16", dtype == torch.bfloat16), ("NARROW", dtype.itemsize == 2), ("PAIRED", paired), *sizes
 
 
 @functools.cache
-def _product_kernel(device: int, dtype: torch.dtype) -> jit.Kernel:
+def _product_kernel(device: int, dtype: torch.dtype, paired: bool) -> jit.Kernel:
     shared_bytes = exact.shared_bytes(PRODUCT_WIDTH, PRODUCT_STAGES)
-    return jit.load("screened_product", product_defines(dtype), device, exact.THREADS, shared_bytes)
+    return jit.load("screened_product", product_defines(dtype, paired), device, exact.THREADS, shared_bytes)
 
 
 def multiply(p: Product) -> None:
-    kernel, (depth, height) = _product_kernel(p.a.device.index, p.out.dtype), p.a.shape
-    most = rules.LARGEST**2 * depth / 2**15
+    (depth, height), (pitch, step) = p.a.shape, p.out.stride()
+    paired = pitch == 1 and height == p.width and (len(p.out) | step | p.out.data_ptr() // 4) % 2 == 0
+    kernel, most = _product_kernel(p.a.device.index, p.out.dtype, paired), rules.LARGEST**2 * depth / 2**15
     arguments = PRODUCT_ARGUMENTS.pack(
-        p.row_scales.data_ptr(), p.column_scales.data_ptr(), p.out.data_ptr(), *p.out.stride(), height, p.width,
+        p.row_scales.data_ptr(), p.column_scales.data_ptr(), p.out.data_ptr(), pitch, step, height, p.width,
         *p.out.shape, depth, PRODUCT_BAND, 1 / most, most,
     )  # fmt: skip
     maps = jit.tensor_map(p.a, 128), jit.tensor_map(p.b, PRODUCT_WIDTH // 2)
