@@ -1,5 +1,6 @@
 """Executes a notebook with papermill, and files the result. A failed run never replaces a good one."""
 
+import json
 import os
 import tempfile
 from collections.abc import Sequence
@@ -112,7 +113,8 @@ def render(source: Path, parameters: dict[str, Any], out: Path | None, html: boo
             ) from None
         notebook = _cleaned(executed)
     target = (out or Path("runs", dashboard.folder(record["device"]))) / source.name
-    _write(target, nbformat.writes(notebook) + "\n")
+    # nbformat's indentation would be a quarter of the file.
+    _write(target, json.dumps(json.loads(nbformat.writes(notebook)), indent=0, ensure_ascii=False) + "\n")
     if html:
         _write(
             target.with_suffix(".html"),
