@@ -4,7 +4,7 @@
 // One block of the logits' gradient then serves as `a` for the weight gradient, and as `b` for the hidden gradient.
 //
 // WGMMA keeps 14 bits of its sums, and cuts each product towards 0. Over 8,192 products of one sign that could lose a
-// quarter, so the sums move out after 1,024. The registers have room for them only in fp16, which rounds to nearest.
+// quarter, so the sums move out after a run of stages. The registers have room for them only in fp16.
 #define E4M3
 constexpr int ITEM_BYTES = 1;
 #include "logp_stages.cuh"
@@ -12,14 +12,14 @@ constexpr int ITEM_BYTES = 1;
 // The launcher defines BF16, and NARROW if `out` has 16-bit values and rows of whole 16 bytes. Otherwise it is fp32,
 // and PAIRED if a lane's two rows are one aligned pair in it.
 static_assert(BM == 128 && BN == 256, "a warpgroup's tile is one WGMMA of 64 x 256");
-constexpr int RUN = 8;  // stages
 
 struct Arguments {
   const float *row_scales, *column_scales;
   char* out;
   long long pitch, step;
-  int height, width, rows, columns, depth, band;  // `a` has `height` columns, in tiles of `width`; `out` has `rows`
-  float shrink, grow;                             // into fp16's range, and back
+  int height, width, rows, columns, depth;  // `a` has `height` columns, in tiles of `width`; `out` has `rows`
+  int band, run;
+  float shrink, grow;  // into fp16's range, and back
 };
 
 #define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
@@ -148,7 +148,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void screened_product(const __gr
       pin(sums);
       // The warpgroups' runs end in turn, so that one multiplies while the other moves its sums.
 #pragma unroll 1
-      for (int left = (p.depth + BK - 1) / BK, run = RUN >> warp / 4; left > 0; left -= run, run = RUN) {
+      for (int left = (p.depth + BK - 1) / BK, run = p.run >> warp / 4; left > 0; left -= run, run = p.run) {
         u32 used = 0, operands[4][4];
 #pragma unroll 1
         for (int step = 0; step < min(left, run); ++step, ring.advance()) {

@@ -44,5 +44,5 @@ def test_it_adds_each_tiles_columns_to_their_rows(path, dtype, depth, tiles, wid
 def test_a_long_sum_of_one_sign_neither_shrinks_nor_overflows(path, top):
     (a, x), (b, y) = (operand(top * torch.rand(s, device="cuda") ** (8 / top)) for s in ((40_000, 256), (64, 40_000)))
     ones, out = torch.ones(256, device="cuda"), torch.zeros(256, 64, device="cuda")
-    backend_named(path.backend).multiply(Product(a, b, 256, ones, ones, out))
-    assert_within(out, x.T @ y.T, 0.025 * x.T @ y.T)
+    backend_named(path.backend).multiply(Product(a, b, 256, ones, ones, out, one_sign=True))
+    assert_within(out, x.T @ y.T, 0.015 * x.T @ y.T)

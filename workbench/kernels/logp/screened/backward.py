@@ -57,9 +57,8 @@ def backward(
 
     exact_rows, rows, listed = read()
     if exact_rows:
-        dispatch.run_here(
-            "backward", failed._replace(workspace=tail.spare_bytes), stats, None, upstream, sums, exact_rows
-        )
+        failed = failed._replace(workspace=tail.spare_bytes)
+        dispatch.run_here("backward", failed, stats, None, upstream, sums, exact_rows)
     else:
         for gradient in of_x, of_weight:
             if gradient is not None:

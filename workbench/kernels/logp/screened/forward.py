@@ -16,7 +16,7 @@ from workbench.kernels.logp.screened.frame import frame_of
 from workbench.kernels.logp.screened.rescore import EXACT, SCREENED, SUMMARY, VERDICT, rescore
 from workbench.kernels.logp.screened.rules import PARTS, kept_views, token_scales
 from workbench.kernels.logp.screened.saved import saved_views, scratch
-from workbench.kernels.logp.screened.tiles import Backend, Job, backend_named, empty_codes, tiles_a_part
+from workbench.kernels.logp.screened.tiles import LINE, Backend, Job, backend_named, empty_codes, tiles_a_part
 from workbench.kernels.logp.softmax import STATS
 from workbench.kernels.logp.workspace import ROWS, even_parts, round_up
 
@@ -51,7 +51,7 @@ def _screen(backend: Backend, p: Problem, scores: Scores) -> Tensor:
     # Each slab of rows rounds the head again, so the rows' sums come first. The rest holds as many parts as fit.
     budget = scratch(p, scores.kept)
     slab = even_parts(p.rows, budget * 5 // 8 // (16 * tiles), ROWS)
-    part_bytes = (part_tiles * backend.WIDTH + slab) * round_up(depth, 128)
+    part_bytes = (part_tiles * backend.WIDTH + slab) * round_up(depth, LINE)
     at_once = even_parts(PARTS, (budget - 16 * tiles * slab) // part_bytes, 1)
 
     rounded = head.empty_head(p, frame, at_once * part_tiles, backend.WIDTH)

@@ -4,7 +4,7 @@ Near-equal tokens must not share one rounding error, which no sum over them woul
 of its own.
 
 A token's rounding error times the batch's mean hidden state is its lean: what its logit is off by in every row. That
-would not average out of its gradient, so the backward pass divides it out.
+would not average out of its gradient, so it is kept for the backward pass to divide out.
 """
 
 import functools

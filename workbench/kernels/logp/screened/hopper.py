@@ -15,7 +15,7 @@ from workbench.kernels.logp.screened.tiles import Job
 WIDTH = exact.BN
 FLAGS = "STORE", "ENTROPY", "BIAS", "SOFTCAP"
 ARGUMENTS = struct.Struct("6P 12i 2f")  # `Arguments` in screened_tiles.cu
-PRODUCT_ARGUMENTS = struct.Struct("3P 2q 6i 2f")  # and in screened_product.cu
+PRODUCT_ARGUMENTS = struct.Struct("3P 2q 7i 2f 0P")  # and in screened_product.cu
 PRODUCT_WIDTH, PRODUCT_STAGES, PRODUCT_BAND = 256, 4, 8
 
 
@@ -77,7 +77,7 @@ def multiply(p: Product) -> None:
     kernel, most = _product_kernel(p.a.device.index, p.out.dtype, paired), rules.LARGEST**2 * depth / 2**15
     arguments = PRODUCT_ARGUMENTS.pack(
         p.row_scales.data_ptr(), p.column_scales.data_ptr(), p.out.data_ptr(), pitch, step, height, p.width,
-        *p.out.shape, depth, PRODUCT_BAND, 1 / most, most,
+        *p.out.shape, depth, PRODUCT_BAND, 4 if p.one_sign else 8, 1 / most, most,
     )  # fmt: skip
     maps = jit.tensor_map(p.a, 128), jit.tensor_map(p.b, PRODUCT_WIDTH // 2)
     kernel.launch(backends.multiprocessors(kernel.device) // 2 * 2, 2, maps, arguments)

@@ -24,6 +24,7 @@ class Product(NamedTuple):
     row_scales: Tensor
     column_scales: Tensor  # padded to a multiple of 256
     out: Tensor  # fp32 with any strides, or 16-bit with rows of whole 16 bytes
+    one_sign: bool = False  # whether long runs of products may share one, which takes 2.5% longer to sum well
 
 
 @kernel("height", "width", "rows", "columns", "depth")

@@ -36,7 +36,8 @@ AIM = 0.11  # a token is kept if its own error would pass this share of the whol
 HEAVIEST = 2**-7  # or if it has this share of the mass beside the target's
 REACH = 3.0  # or if it is within this many of the worst token's standard errors of the best
 LIMIT = 0.7  # the threshold falls a nat at a time while the predicted error passes this share of bf16's
-TRIES = 4  # and the row is computed exactly after so many thresholds
+FINER_LIMIT = 0.45  # or this share, for the gradients and the entropy
+TRIES = 4  # the row is computed exactly after so many thresholds
 CAPACITY = 512  # or if it keeps more tokens than this, with its target
 
 # A row's verdict: screened; exact in its entropy and gradients; or exact in everything.
@@ -59,7 +60,7 @@ def finer(p: Problem) -> tuple[float, float]:
     """For all but `logp`: the nats by which the aim falls, and the limit. A split head's ranks merge those results."""
     if not (p.entropy or p.differentiable or p.group is not None):
         return 0.0, LIMIT
-    return 2.0 if p.entropy else 1.0, 0.45
+    return 2.0 if p.entropy else 1.0, FINER_LIMIT
 
 
 def _sizes(p: Problem) -> list[int]:

@@ -97,7 +97,7 @@ class Tail:
                     place_kept(p, packing, e, job, part, scales)
                 if states is not None and of_part is not None:
                     codes = states[0][:, some.start : some.stop]
-                    backend.multiply(Product(mine, codes, backend.WIDTH, scales, states[1], of_part))
+                    backend.multiply(Product(mine, codes, backend.WIDTH, scales, states[1], of_part, one_sign=True))
                 if of_bias is not None:
                     add_to_bias(job, part, scales, of_bias)
             if own is not None and of_part is not None and own is not of_part:
