@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import workbench as wb
 from tests.kernels.logp.oracle import as_tuple, assert_screened, leaves, shaped, upstream
 from tests.kernels.paths import GPU, GPU_PATHS, Path, bf16, compiled, each_gpu_path, each_path, each_type, fp32, param
+from workbench.kernels.logp import reference
 from workbench.kernels.logp.workspace import DEFAULT, ROWS, round_up
 from workbench.measure.timers import capture
 from workbench.studies import corpus, softmaxes
@@ -59,6 +60,15 @@ def test_hard_inputs_are_no_worse_than_in_eager(path, softmax):
     assert_screened(path, 1, *shaped(path, softmax), entropy=True)
 
 
+def test_a_threshold_does_not_cut_through_a_crowd():
+    """Those whose noise is negative would be left in the tail, and all too low."""
+    hidden, weight, target = shaped(path := Path("torch", "cpu", bf16), "100 near-equal tokens under 5", 512, 512)
+    exact = reference.linear_logp(hidden.double(), weight.double(), target, entropy=True)[1]
+    ours = screened(path, hidden, weight, target, entropy=True)[1]
+    eager = reference.linear_logp(hidden, weight, target, entropy=True)[1]
+    assert (ours - exact).abs().max() < (eager - exact).abs().max() / 2
+
+
 @each_path
 @pytest.mark.parametrize(("rows", "depth", "vocab"), [(1, 8, 1), (3, 72, 7), (5, 200, 1537)])
 def test_odd_sizes(path, rows, depth, vocab):
@@ -102,8 +112,9 @@ def test_a_rows_result_depends_on_nothing_else(path):
     whole, some = screened(path, hidden, weight, target), torch.arange(len(target) - 1, 0, -3)
     noise = 3e-5 if path.backend == "torch" else 0  # of the CPU's fp32 products
     torch.testing.assert_close(screened(path, hidden[some], weight, target[some]), whole[some], rtol=0, atol=noise)
-    if path.backend != "torch":
-        assert torch.equal(screened(path, hidden, weight, target, workspace=0, entropy=True)[0], whole)
+    with_entropy = screened(path, hidden, weight, target, workspace=0, entropy=True)[0]
+    for other in with_entropy, screened(path, *leaves(hidden, weight), target).detach():
+        torch.testing.assert_close(other, whole, rtol=0, atol=noise)
 
 
 @each_path
