@@ -19,7 +19,7 @@ from workbench.report.record import Record, Row
 from workbench.report.tables import Race, of_study, ok_row
 from workbench.report.text import figure
 
-OURS = ("#0b5cad", "#8fb4e3", "#0d8fa0", "#27336e", "#7fd0c8")
+OURS = ("#0b5cad", "#8fb4e3", "#0d8fa0", "#27336e", "#7fd0c8", "#3d9bff", "#054d52")
 OTHERS = ("#6b6b6b", "#e07b00", "#3b9a4a", "#c03a7c", "#8a5ac2", "#b59a00", "#8c564b", "#d62728")
 BLANK = {"facecolor": "white", "edgecolor": "none", "pad": 0}  # behind a label that a line may cross
 MARKERS = "osD^vPXh"
