@@ -131,6 +131,20 @@ def doctor() -> None:
 
 
 @main.command()
+@click.argument("names", nargs=-1, metavar="[OP or OP:CASE]...")
+@click.option("--cases", "count", default=30, show_default=True, type=click.IntRange(1, 500), help="For each op.")
+@click.option("--seed", default=0, show_default=True, type=click.IntRange(0, 2**31))
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="A .json file for the record.")
+def sweep(names: tuple[str, ...], count: int, seed: int, out: Path | None) -> None:
+    """Race each op on random cases. Exit with 1 if it is wrong or fails in one."""
+    from workbench.studies.sweep import findings, races
+
+    record = races.sweep(names, count, seed, out)
+    click.echo(findings.summary(record).text)
+    raise SystemExit(1 if findings.failures(record) else 0)
+
+
+@main.command()
 @click.option("--tries", default=100, show_default=True, type=click.IntRange(1, 500))
 @click.option("--seconds", default=0.5, show_default=True, help="Of timing in each try.")
 def calibrate(tries: int, seconds: float) -> None:

@@ -142,6 +142,17 @@ class _Race:
                 samples[entry] += [self.turns[entry]()] * counted
         return {entry: samples[entry] for entry in self.turns}
 
+    def replay(self) -> None:
+        """A contender that cannot be captured keeps its row, with the reason."""
+        rows, self.settings = dict(self.rows), dataclasses.replace(self.settings, timer="graph")
+        names, self.turns = self.ready.keys() - {AGAIN}, {}
+        samples = self.time()
+        for name in names:
+            found = (
+                {"graph_ms": median(samples[name])} if name in samples else {"graph_reason": self.rows[name]["reason"]}
+            )
+            self.rows[name] = rows[name] | found
+
     def summarise(self, samples: dict[str, list[float]]) -> dict[str, Any]:
         work, base = self.study.work(self.case), self.study.baseline
         baseline = samples.get(base) if self.rows.get(base, {}).get("status") == "ok" else None
@@ -178,10 +189,13 @@ class _Race:
                 self.check(name, contender)
         with machine.watch(self.device, own_processes) as seen:
             samples = self.time()
+        summary = self.summarise(samples)
+        if self.study.replayed and self.device.type == "cuda":
+            self.replay()
         self.announce(None)
         self.trial.restore()
         limits = {} if self.study.tolerance else {e.name: e.limit._asdict() for e in self.expected}
-        return {"oracle": self.trial.oracle, "limits": limits, **seen, **self.summarise(samples)}
+        return {"oracle": self.trial.oracle, "limits": limits, **seen, **summary}
 
 
 def race(

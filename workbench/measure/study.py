@@ -50,6 +50,7 @@ class Study:
     tolerance: tuple[float, float] | None = None  # (atol, rtol), in place of the rule in accuracy.py
     judge: Callable[[Case, tuple[Any, ...]], Judge] | None = None  # made from the inputs, in place of a reference
     timer: str | None = None  # on a GPU, in place of the settings'
+    replayed: bool = False  # whether each contender is also timed in a CUDA graph, for its row's `graph_ms`
 
     def __post_init__(self) -> None:
         for case in self.cases:

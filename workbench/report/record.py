@@ -142,3 +142,10 @@ def read(path: str | Path) -> Record:
         except (AttributeError, TypeError):
             raise RunError(f"{path} is a damaged notebook") from None
     return _checked(content, path)
+
+
+def write(record: Record, path: Path) -> None:
+    if path.suffix == ".ipynb":
+        raise ValueError(f"path must not be a notebook, which this would overwrite: got {path}, expected a .json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(record, indent=1, allow_nan=False), encoding="utf-8")

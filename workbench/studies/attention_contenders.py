@@ -109,24 +109,33 @@ class Flex:
         return create_block_mask(sees, None, None, count, rows + len(p.kv), device, 64 if p.q.shape[2] > 256 else 128)
 
     @staticmethod
-    def attend(q: Tensor, keys: Tensor, sinks: Tensor, blocks: BlockMask, tiles: Any) -> Any:
+    def attend(
+        q: Tensor, keys: Tensor, sinks: Tensor | None, mask: Tensor | None, blocks: BlockMask, tiles: Any
+    ) -> Any:
+        def masked(score: Tensor, batch: Tensor, head: Tensor, token: Tensor, key: Tensor) -> Tensor:
+            assert mask is not None
+            return score + mask[token, key.clamp(max=mask.shape[1] - 1)] * (key < mask.shape[1])
+
         by_head, keys = q.transpose(0, 1)[None], keys[None, None]
         out, more = flex_attention(
             by_head,
             keys,
             keys,
+            score_mod=None if mask is None else masked,
             block_mask=blocks,
             enable_gqa=True,
             kernel_options=tiles,
             return_aux=AuxRequest(lse=True),
         )
         assert more.lse is not None
-        return (out * torch.sigmoid(more.lse - sinks[:, None])[..., None]).to(q.dtype)[0].transpose(0, 1)
+        if sinks is not None:
+            out = (out * torch.sigmoid(more.lse - sinks[:, None])[..., None]).to(q.dtype)
+        return out[0].transpose(0, 1)
 
-    def __call__(self, q: Tensor, kv: Tensor, sinks: Tensor, **options: Any) -> Tensor:
+    def __call__(self, q: Tensor, kv: Tensor, sinks: Tensor | None, **options: Any) -> Tensor:
         p = checked(q, kv, sinks, **options)
         if self.q() is not q:
             self.q, self.blocks = weakref.ref(q), self.block_mask(p)
         keys = kv if p.compressed is None else torch.cat([p.compressed, kv])
         tiles = FLEX_ON_HOPPER if backends.is_hopper(q.device) and q.itemsize == 2 else FLEX_ELSEWHERE
-        return self.compiled(q, keys, sinks, self.blocks, tiles if q.shape[2] > 256 else None)  # type: ignore[no-any-return]
+        return self.compiled(q, keys, sinks, p.mask, self.blocks, tiles if q.shape[2] > 256 else None)  # type: ignore[no-any-return]

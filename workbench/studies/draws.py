@@ -32,21 +32,26 @@ def _uniformity(shares: Tensor) -> float:
 
 
 class Draws:
-    """For inputs (logits, top_k, top_p, seed) or (hidden, weight, top_k, top_p, seed).
+    """For inputs (logits, top_k, top_p, seed) or (hidden, weight, top_k, top_p, seed), with a bias or none.
 
+    The case may add a temperature, a min_p and a soft cap. Filters by row must be the same for all.
     A contender returns its tokens. After them may come both log-probabilities and the kept count, as in a `Sample`.
     """
 
     def __init__(self, case: Case, inputs: tuple[Any, ...]) -> None:
         *source, top_k, top_p, self.seed = inputs
         self.inputs, self.identical = inputs, case.get("rows") == "identical"
-        self.z = z = source[0].double() if len(source) == 1 else F.linear(source[0].double(), source[1].double())
+        if isinstance(top_k, Tensor):
+            top_k, top_p = int(top_k[0]), float(top_p[0])
+        z = source[0].double() if len(source) == 1 else F.linear(*(each.double() for each in source))
+        min_p, softcap = case.get("min_p", 0), case.get("softcap")
+        self.z = z = (z if softcap is None else softcap * torch.tanh(z / softcap)) / case.get("temperature", 1)
         draws = (4096 if z.is_cuda else 256) * (16 if self.identical else 1)
         self.calls = min(math.ceil(draws / len(z)), 512)
         # A plain GEMM rounds its logits to the inputs' type.
         rounding = 0 if len(source) == 1 else torch.finfo(source[0].dtype).eps
         self.ranked = z.sort(descending=True).values
-        mass = reference.log_probabilities(z, top_k=top_k, top_p=top_p)[0].exp_()
+        mass = reference.log_probabilities(z, top_k=top_k, top_p=top_p, min_p=min_p)[0].exp_()
         self.shown = mass[0].sort(descending=True, stable=True)
         last = self.ranked.gather(1, (mass > 0).sum(1, keepdim=True) - 1)
         self.clear = z > last + 2 * rounding * last.abs()
@@ -55,7 +60,9 @@ class Draws:
 
         def kept_by(k: Any, change: float) -> Tensor:
             p = 1 if top_p == 1 else min(max(top_p + change, 0), 1)
-            return reference.log_probabilities(self.ranked, top_k=k, top_p=p)[0].isfinite().sum(1, keepdim=True)
+            least = min_p * math.exp(-change * float(self.ranked[:, 0].abs().max().clamp(min=1)))
+            kept = reference.log_probabilities(self.ranked, top_k=k, top_p=p, min_p=min(least, 1))[0]
+            return kept.isfinite().sum(1, keepdim=True)
 
         self.fewest, self.most = kept_by(top_k, -1e-4)[:, 0], kept_by(top_k, 1e-4)[:, 0]
         with_ties = (z >= self.ranked[:, min(top_k, z.shape[1]) - 1, None]).sum(1) if top_k else 0

@@ -89,7 +89,7 @@ def quantise_work(case: Case) -> Work:
     return Work(bytes=3 * case["m"] * case["k"] + rows * groups_in(case["k"]) * (1 if case["scales"] == E8M0 else 4))
 
 
-def _same_quantisation(case: Case, inputs: tuple[Any, ...]) -> Judge:
+def same_quantisation(case: Case, inputs: tuple[Any, ...]) -> Judge:
     """A quantiser is right if what its results stand for is as near to `x` as plain PyTorch's."""
     x = inputs[0].double()
     own = accuracy.error(reference.dequantize(*reference.quantize_fp8(*inputs)), x)
@@ -150,7 +150,7 @@ class Plan:
     def quantise(self, inputs: Inputs) -> Study:
         size = {"m": self.typical["m"], "k": self.typical["k"]}
         cases = [size | {"scales": scales} for scales in (GROUPWISE, E8M0, BLOCKWISE)]
-        more: dict[str, Any] = {"judge": _same_quantisation, "timer": "graph"}
+        more: dict[str, Any] = {"judge": same_quantisation, "timer": "graph"}
         baseline = "torch.compile" if self.on_gpu else "PyTorch"
         return Study(QUANTISE, cases, inputs, None, baseline, quantise_work, {COPY: lambda x, *_: x.clone()}, **more)
 

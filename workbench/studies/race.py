@@ -1,7 +1,6 @@
 """`wb.race`: the notebooks' method, in one line, for an op that has no study."""
 
 import copy
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,10 +42,7 @@ class Result:
 
     def save(self, path: str | Path) -> None:
         """Writes the record as JSON, for `workbench compare` and `workbench export`."""
-        if Path(path).suffix == ".ipynb":
-            raise ValueError(f"path must not be a notebook, which this would overwrite: got {path}, expected a .json")
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(json.dumps(self.record, indent=1, allow_nan=False), encoding="utf-8")
+        record.write(self.record, Path(path))
 
     def __repr__(self) -> str:
         return repr(self.table())

@@ -77,7 +77,10 @@ class Run:
         ):
             for rows, conditions in counted:
                 self.record["rows"] += strict(
-                    [row | {key: scrub(row[key]) for key in ("reason", "note") if key in row} for row in rows]
+                    [
+                        row | {key: scrub(row[key]) for key in ("reason", "graph_reason", "note") if key in row}
+                        for row in rows
+                    ]
                 )
                 self.record["races"].append(strict(conditions | {"label": label(conditions["case"])}))
                 self.changed()
