@@ -24,8 +24,9 @@ def launched_kernels():
     [*((target, "bfloat16") for target in TARGETS), ("sm_90", "float32"), ("gfx1151", "float32"), ("sm_80", "float16")],
 )
 def test_triton_kernels_compile_once_for_all_row_counts(target, dtype):
+    more_counts = ["200"] * ((target, dtype) == ("sm_90", "bfloat16"))
     result = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_only", target, dtype],
+        [sys.executable, "-m", "tests.kernels.compile_only", target, dtype, *more_counts],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=Path(__file__).parents[2],
         capture_output=True,

@@ -15,6 +15,7 @@ TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), 163 << 10),
     "sm_89": (GPUTarget("cuda", 89, 32), 99 << 10),
     "sm_90": (GPUTarget("cuda", 90, 32), 227 << 10),
+    "sm_100": (GPUTarget("cuda", 100, 32), 227 << 10),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10),
     "gfx1151": (GPUTarget("hip", "gfx1151", 32), 64 << 10),
 }
