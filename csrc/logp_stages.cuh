@@ -9,6 +9,8 @@
 // The launcher defines BM, BN, BK and STAGES, and the includer an operand's ITEM_BYTES.
 static_assert(BK * ITEM_BYTES == 128, "a row of a stage is one 128-byte swizzle");
 
+#define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
 constexpr int A_BYTES = BM * 128, B_BYTES = BN * 128, STAGE_BYTES = A_BYTES + B_BYTES;
 constexpr int STAGING_BYTES = 2048;  // a warp's
 

@@ -37,7 +37,7 @@ __device__ inline void activate(Sums& z, const Arguments& p, int tile) {
 }
 
 // A lane's share of one row: Z(i) lies COLUMN(i) tokens after the lane's first.
-#define EACH(i) _Pragma("unroll") for (int i = 0; i < BN / 4; ++i)
+#define EACH(i) FOR(i, BN / 4)
 #define Z(i) z[(i) / 2 * 4 + (i) % 2]
 #define COLUMN(i) ((i) / 2 * 8 + (i) % 2)
 

@@ -1,4 +1,4 @@
-// out += a.T @ b.T in FP8: the product of workbench/kernels/logp/screened/product.py, in tiles of 128 x 256.
+// out (+)= a.T @ b.T in FP8: the product of workbench/kernels/logp/screened/product.py, in tiles of 128 x 256.
 //
 // In FP8, WGMMA reads shared memory only along the sum. So `a` is transposed on its way through the registers.
 // One block of the logits' gradient then serves as `a` for the weight gradient, and as `b` for the hidden gradient.
@@ -14,15 +14,15 @@ constexpr int ITEM_BYTES = 1;
 static_assert(BM == 128 && BN == 256, "a warpgroup's tile is one WGMMA of 64 x 256");
 
 struct Arguments {
+  const int* count;
   const float *row_scales, *column_scales;
   char* out;
   long long pitch, step;
-  int height, width, rows, columns, depth;  // `a` has `height` columns, in tiles of `width`; `out` has `rows`
-  int band, run;
-  float shrink, grow;  // into fp16's range, and back
+  int height, rows, columns, depth;  // `a` has `height` columns, and `out` has `rows`
+  int first, over_rows, add, width, part_tiles, parts, band, run;
+  float shrink;  // into fp16's range
 };
 
-#define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 using Held = u32[BN / 4];  // pairs of fp16, in the order of the accumulators
 
 __device__ inline void wgmma(float (&d)[BN / 2], const u32 (&a)[4], u64 b, int accumulate) {
@@ -72,11 +72,18 @@ __device__ inline float2 widen(u32 pair) {
 
 // The row of `out` for a column of `a`, or `p.rows` for none.
 __device__ inline int destination(const Arguments& p, int m) {
-  return m < p.height ? min(m % p.width * (p.height / p.width) + m / p.width, p.rows) : p.rows;
+  const int tile = m / p.width, part = tile / p.part_tiles;
+  const int token = (m % p.width * p.part_tiles + tile % p.part_tiles) * p.parts + part;
+  return m < p.height ? min(token, p.rows) : p.rows;
 }
 
-// L2 does the adding. An element gets one addition, so its bits are the same on every run.
-__device__ inline void add_to_out(const Held& held, const Arguments& p, int first_row, int first_column, u32 staging) {
+// To address %1, by an addition if %0. L2 does that. An element gets one, so its bits are the same on every run.
+#define WRITE(added, stored, values)                                                   \
+  "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add." added " [%1], " values "; " \
+  "@!p st.global." stored " [%1], " values "; }"
+
+__device__ inline void write_out(const Held& held, const Arguments& p, int first_row, int first_column, int columns,
+                                 u32 staging) {
   const int lane = threadIdx.x % 32;
   const float* scales = p.column_scales + first_column + lane % 4 * 2;
   float2 by[BN / 8];  // all at once: a load behind an addition would wait for it
@@ -86,8 +93,8 @@ __device__ inline void add_to_out(const Held& held, const Arguments& p, int firs
   int rows[2];
   float row_scales[2];
   FOR(h, 2) {
-    rows[h] = destination(p, first_row + lane / 4 * 2 + h);
-    row_scales[h] = p.row_scales[min(rows[h], p.rows - 1)] * p.grow;
+    const int m = first_row + lane / 4 * 2 + h;
+    rows[h] = destination(p, m), row_scales[h] = __fdividef(p.row_scales[min(m, p.height - 1)], p.shrink);
   }
   const auto scaled = [&](int j, int h) {
     const float2 sum = widen(held[2 * j + h]);
@@ -109,9 +116,9 @@ __device__ inline void add_to_out(const Held& held, const Arguments& p, int firs
         const int line = 4 * i + lane / 8, row = __shfl_sync(~0u, rows[i / 2], line % 8 * 4);
         const uint4 v = shared<uint4>(staging + line * 128 + (lane ^ line) % 8 * 16);
         char* to = p.out + 2 * (row * p.pitch + column + 64 * part);
-        if (row < p.rows && 64 * part < p.columns - column)
-          asm volatile("red.global.add.noftz.v4." ELEMENT "x2 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y),
-                       "r"(v.z), "r"(v.w));
+        if (row < p.rows && 64 * part < columns - column)
+          asm volatile(WRITE("noftz.v4." ELEMENT "x2", "v4.b32", "{%2, %3, %4, %5}")::"r"(p.add), "l"(to), "r"(v.x),
+                       "r"(v.y), "r"(v.z), "r"(v.w));
       }
       __syncwarp();
     }
@@ -119,12 +126,12 @@ __device__ inline void add_to_out(const Held& held, const Arguments& p, int firs
     const int column = first_column + lane % 4 * 2;
     char *upper = p.out + 4 * (rows[0] * p.pitch + column * p.step), *lower = upper + 4 * (rows[1] - rows[0]) * p.pitch;
     FOR(i, BN / 4) {
-      if (i / 2 * 8 + i % 2 >= p.columns - column) break;
+      if (i / 2 * 8 + i % 2 >= columns - column) break;
       const float2 first = scaled(i / 2, 0), second = scaled(i / 2, 1);
       const float x = i % 2 ? first.y : first.x, y = i % 2 ? second.y : second.x;
-      if (PAIRED) asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(upper), "f"(x), "f"(y));
-      else asm volatile("red.global.add.f32 [%0], %1;" ::"l"(upper), "f"(x));
-      if (!PAIRED && rows[1] < p.rows) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(lower), "f"(y));
+      if (PAIRED) asm volatile(WRITE("v2.f32", "v2.f32", "{%2, %3}")::"r"(p.add), "l"(upper), "f"(x), "f"(y));
+      else asm volatile(WRITE("f32", "f32", "%2")::"r"(p.add), "l"(upper), "f"(x));
+      if (!PAIRED && rows[1] < p.rows) asm volatile(WRITE("f32", "f32", "%2")::"r"(p.add), "l"(lower), "f"(y));
       upper += (i % 2 ? 28 : 4) * p.step, lower += (i % 2 ? 28 : 4) * p.step;
     }
   }
@@ -133,11 +140,14 @@ __device__ inline void add_to_out(const Held& held, const Arguments& p, int firs
 extern "C" __global__ __launch_bounds__(384, 1) void screened_product(const __grid_constant__ TensorMap a,
                                                                       const __grid_constant__ TensorMap b,
                                                                       const __grid_constant__ Arguments p) {
-  const Schedule schedule(p.height, (p.columns + BN - 1) / BN, p.band);
+  const int live = *p.count - p.first, depth = p.over_rows ? min(live, p.depth) : p.depth;
+  const int columns = p.over_rows ? p.columns : min(live, p.columns);
+  if (columns <= 0 || (depth <= 0 && p.add)) return;
+  const Schedule schedule(p.height, (columns + BN - 1) / BN, p.band);
   const Stages stages(8);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // the shuffle marks it uniform
   if (warp >= 8) {
-    stages.feed<true>(a, b, schedule, p.depth, [](int row, int tile) { return int2{row, tile * BN}; });
+    stages.feed<true>(a, b, schedule, depth, [](int row, int tile) { return int2{row, tile * BN}; });
   } else {
     claim_registers<240>();
     const Transposer transposer(warp, lane);
@@ -148,16 +158,16 @@ extern "C" __global__ __launch_bounds__(384, 1) void screened_product(const __gr
       pin(sums);
       // The warpgroups' runs end in turn, so that one multiplies while the other moves its sums.
 #pragma unroll 1
-      for (int left = (p.depth + BK - 1) / BK, run = p.run >> warp / 4; left > 0; left -= run, run = p.run) {
+      for (int left = (depth + BK - 1) / BK, run = p.run >> warp / 4; left > 0; left -= run, run = p.run) {
         u32 used = 0, operands[4][4];
 #pragma unroll 1
         for (int step = 0; step < min(left, run); ++step, ring.advance()) {
-          const u64 columns = wgmma_operand(stages.at(ring.stage) + A_BYTES);
+          const u64 of_b = wgmma_operand(stages.at(ring.stage) + A_BYTES);
           barrier_wait(stages.full(ring.stage), ring.parity);
           FOR(half, 2) {  // one half of a stage is loaded while the other is multiplied
             FOR(k, 2) transposer.load(operands[2 * half + k], stages.at(ring.stage) + (2 * half + k) * 32 * 128);
             wgmma_fence();
-            FOR(k, 2) wgmma(sums, operands[2 * half + k], further(columns, 4 * half + 2 * k), step + half + k > 0);
+            FOR(k, 2) wgmma(sums, operands[2 * half + k], further(of_b, 4 * half + 2 * k), step + half + k > 0);
             wgmma_commit();
             wgmma_wait<1>();
             if (half == 0 && step > 0 && lane < cluster_size()) barrier_arrive(used, lane);
@@ -170,7 +180,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void screened_product(const __gr
         FOR(i, BN / 4) hold(held[i], sums[2 * i] * p.shrink, sums[2 * i + 1] * p.shrink);
       }
       const auto [first_row, tile] = schedule.row_and_tile(item);
-      add_to_out(held, p, first_row + 16 * warp, tile * BN, stages.staging(warp));
+      write_out(held, p, first_row + 16 * warp, tile * BN, columns, stages.staging(warp));
     }
   }
   cluster_sync();  // the other block may still signal this one's barriers

@@ -8,7 +8,7 @@
 constexpr int ITEM_BYTES = 1;
 #include "logp_products.cuh"
 
-// The launcher defines STEPS, and STORE, ENTROPY, BIAS and SOFTCAP as 0 or 1.
+// The launcher defines STORE, ENTROPY, BIAS and SOFTCAP as 0 or 1.
 constexpr float MASKED = -1e30f;
 
 struct alignas(16) Row {  // its fields are those of tiles.py
@@ -23,15 +23,14 @@ struct Arguments {
   Row* records;
   const float* terms;
   const float2* tile_records;
-  float* partials;
+  float *partials, *tops;
   char* out;
-  int first, rows, padded_rows, first_tile, tiles, part_tiles, all_tiles, terms_pitch, out_pitch;
-  int stored_columns, depth, band;
-  float softcap, lost;
+  int first, rows, padded_rows, first_tile, tiles, part_tiles, all_tiles, saved_tiles, terms_pitch, out_pitch;
+  int depth, band;
+  float softcap, lost, step, step_bias;
 };
 
 // Z(r, i) lies ROW(r) rows and COLUMN(i) tokens after the lane's first.
-#define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #define Z(r, i) z[(r) / 2][(i) / 2 * 4 + (r) % 2 * 2 + (i) % 2]
 #define COLUMN(i) ((i) / 16 * 64 + (i) % 16)
 #define ROW(r) ((r) / 2 * 64 + (r) % 2 * 8)
@@ -57,9 +56,23 @@ __device__ inline void activate(Sums& z, const Arguments& p, const Row* rows, in
   if (SOFTCAP) FOR(r, 4) FOR(i, COLUMNS) Z(r, i) = p.softcap * tanhf(Z(r, i) * inverse_cap);
 }
 
-__device__ inline void store_row(const u32 (&words)[COLUMNS / 4], const Arguments& p, int row, int tile) {
-  uint4* to = reinterpret_cast<uint4*>(p.out + u64(row) * p.out_pitch + tile * BN) + threadIdx.x % 4;
-  FOR(run, 3) __stcs(to + 4 * run, uint4{words[4 * run], words[4 * run + 1], words[4 * run + 2], words[4 * run + 3]});
+// Row r as saved.py reads it. Z holds each logit's bits above the best.
+__device__ inline void save(const Sums& z, const Arguments& p, int r, u64 place, float best, float second,
+                            float scale) {
+  const float dither = __int_as_float(__float_as_uint(second) * 0x1E3779B1u >> 9 | 0x3F800000) - 1.5f;
+  const float slope = __fdividef(1, 15 * p.step), origin = fmaf(dither, p.step, (second - best) * scale) * slope;
+  const int quad = threadIdx.x % 4;
+  FOR(run, 3) {
+    // Added to 2^23, a number is rounded into the last bits. The exponents add up to 0xFB000000.
+    u32 words[2] = {};
+    FOR(i, 16) {
+      const float level = fmaf(__saturatef(fmaf(Z(r, 16 * run + i), -slope, origin)), 15, 0x1p23f);
+      words[i / 8] += __float_as_uint(level) << i % 8 * 4;
+    }
+    __stcs(reinterpret_cast<uint2*>(p.out + place * (BN / 2)) + 4 * run + quad,
+           uint2{words[0] - 0xFB000000, words[1] - 0xFB000000});
+  }
+  if (quad < 2) p.tops[2 * place + quad] = quad ? second + __fdividef((dither - p.step_bias) * p.step, scale) : best;
 }
 
 __device__ inline void reduce(Sums& z, const Arguments& p, int first_row, int tile) {
@@ -91,20 +104,13 @@ __device__ inline void reduce(Sums& z, const Arguments& p, int first_row, int ti
     float totals[2] = {}, moments[2] = {};
     FOR(i, COLUMNS) {
       const float x = (Z(r, i) - best) * scale, e = exp2_fast(x);
-      totals[i % 2] += e;
+      totals[i % 2] += e, Z(r, i) = x;
       if (ENTROPY) moments[i % 2] = fmaf(e, x, moments[i % 2]);
     }
     const float total = quad_sum(totals[0] + totals[1]), moment = ENTROPY ? quad_sum(moments[0] + moments[1]) : 0;
     const u64 place = (u64(first_row + ROW(r)) * p.all_tiles + tile) * 4 + quad;
     p.partials[place] = quad == 0 ? best : quad == 1 ? second : quad == 2 ? total : moment;
-    if (tile * BN < p.stored_columns) {
-      u32 words[COLUMNS / 4];
-      // Added to 2^23, a number up to 255 is rounded into the last byte.
-      const auto code = [&](int i) { return __float_as_int(fminf((best - Z(r, i)) * (scale * STEPS), 255) + 0x1p23f); };
-      const auto pair = [&](int i) { return __byte_perm(code(i), code(i + 1), 0x40); };
-      FOR(w, COLUMNS / 4) words[w] = __byte_perm(pair(4 * w), pair(4 * w + 2), 0x5410);
-      store_row(words, p, first_row + ROW(r), tile);
-    }
+    if (tile < p.saved_tiles) save(z, p, r, u64(first_row + ROW(r)) * p.saved_tiles + tile, best, second, scale);
   }
 }
 
@@ -130,7 +136,8 @@ __device__ inline void store(Sums& z, const Arguments& p, int first_row, int til
     }
     u32 words[COLUMNS / 4];
     FOR(w, COLUMNS / 4) words[w] = round_four(Z(r, 4 * w), Z(r, 4 * w + 1), Z(r, 4 * w + 2), Z(r, 4 * w + 3));
-    store_row(words, p, first_row + ROW(r), tile);
+    uint4* to = reinterpret_cast<uint4*>(p.out + u64(first_row + ROW(r)) * p.out_pitch + tile * BN) + threadIdx.x % 4;
+    FOR(run, 3) __stcs(to + 4 * run, uint4{words[4 * run], words[4 * run + 1], words[4 * run + 2], words[4 * run + 3]});
   }
 }
 

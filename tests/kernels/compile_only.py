@@ -4,13 +4,15 @@ A script, since Triton picks between its compiler and its interpreter at import.
 """
 
 import json
+import random
 import sys
 
 import torch
 
 import workbench as wb
 from workbench.kernels.logp import dispatch
-from workbench.kernels.logp.screened import backward as screened_backward
+from workbench.kernels.logp.checks import Copies
+from workbench.kernels.logp.workspace import DEFAULT
 from workbench.kernels.read import read
 from workbench.studies import offline
 
@@ -38,11 +40,12 @@ def screened(rows, dtype, every_option):
     hidden, weight, bias = (torch.zeros(s, dtype=dtype, requires_grad=True) for s in ((rows, 64), (4001, 64), 4001))
     target = torch.zeros(rows + 1, dtype=torch.int64)[rows % 2 :][:rows]
     options = {"bias": bias, "temperature": torch.ones(rows), "softcap": 30.0, "entropy": True} if every_option else {}
-    screened_backward.counts = lambda *_: lambda: [rows // 4, rows - rows // 4, 31 * rows]  # no kernel has counted
+    Copies.integers = lambda _: [13 * rows, rows // 4]  # no kernel has counted
     options |= {"precision": "screened", "backend": "triton"}
-    for workspace in 1 << 20, 1 << 30:
-        result = wb.linear_logp(hidden, weight, target, workspace=workspace, **options)
-        (sum(result) if every_option else result).sum().backward()
+    # Room for all that can be saved, or some; then for none; then for so few rows that the slabs are summed in fp32.
+    workspace = {700: DEFAULT + 1, 2048: 0}.get(rows, DEFAULT + 2_000_000)
+    result = wb.linear_logp(hidden, weight, target, workspace=workspace, **options)
+    (sum(result) if every_option else result).sum().backward()
 
 
 def sampling(rows, dtype, every_option):
@@ -74,12 +77,13 @@ def attention(rows, dtype, every_option):
     wb.prefill_attention(q, kv, torch.zeros(64), **options if every_option else {}, backend="triton")
 
 
-def main(name, dtype):
+def main(name, dtype, more_counts=0):
     def report(kernel):
         print(json.dumps({"kernel": kernel.name, "rows": rows, "shared_bytes": kernel.metadata.shared}))
 
     offline.stand_in(name, report)
-    for rows in 20, 1, 16, 257, 700, 2048:  # from 700 on, the exponentials outgrow the workspace
+    # From 700 on, the exponentials outgrow the workspace.
+    for rows in 20, 1, 16, 257, 700, 2048, *random.Random(0).sample(range(2, 700), int(more_counts)):
         for every_option in False, True:
             for family in log_probabilities, screened, sampling, fp8, attention:
                 family(rows, getattr(torch, dtype), every_option)

@@ -16,7 +16,7 @@ from workbench.studies.linear_logp import FORWARD, TRAINING
 
 KERNEL_FILES = "logp/screened/*.py", "csrc/screened_*", "fp8/formats.py", "fp8/portable.py"  # and the exact kernels'
 SCREENED, SAVING = "workbench, screened", "workbench, screened, large workspace"
-WITHIN_GIB = "workbench, screened, 920 MiB"
+WITHIN_GIB = "workbench, screened, 960 MiB"
 SPEED, ERROR = "screening", "screening's error"
 HARD_TOKENS = 1024
 
@@ -26,9 +26,9 @@ def screened(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> 
 
 
 def saving(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
-    """With room for every FP8 logit, so that the backward pass recomputes none."""
-    logits = round_up(len(hidden), ROWS) * len(weight)
-    return screened(hidden, weight, target, workspace=DEFAULT + logits * 9 // 8)
+    """With room for all that the forward pass can save, so that the backward pass recomputes nothing."""
+    rows = round_up(len(hidden), ROWS)
+    return screened(hidden, weight, target, workspace=DEFAULT + (rows + 2 * hidden.shape[1]) * len(weight))
 
 
 def speed(heads: Sequence[Case], inputs: linear_logp.Inputs, baseline: str) -> Study:

@@ -14,7 +14,7 @@ from workbench.kernels.logp.workspace import DEFAULT, ROWS, round_up
 from workbench.measure.timers import capture
 from workbench.studies import corpus, softmaxes
 
-pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")  # the interpreter, on a buffer's padding
+pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in")  # the interpreter, on a buffer's padding
 SMALL = 0.4  # a third is the target at full size, where a tile holds less of the vocabulary
 
 
@@ -60,6 +60,12 @@ def test_hard_inputs_are_no_worse_than_in_eager(path, softmax):
     assert_screened(path, 1, *shaped(path, softmax), entropy=True)
 
 
+@each_gpu_path
+@pytest.mark.parametrize("softmax", softmaxes.HARD)
+def test_so_are_their_saved_logits(path, softmax):
+    assert_screened(path, 1, *shaped(path, softmax), entropy=True, workspace=1 << 30)
+
+
 def test_a_threshold_does_not_cut_through_a_crowd():
     """Those whose noise is negative would be left in the tail, and all too low."""
     hidden, weight, target = shaped(path := Path("torch", "cpu", bf16), "100 near-equal tokens under 5", 512, 512)
@@ -84,8 +90,30 @@ def test_views_and_the_least_workspace(path):
 
 @each_gpu_path
 @pytest.mark.parametrize("workspace", [0, 16 << 20, 450 << 20, 1 << 30])
-def test_many_rows(path, workspace):
-    assert_screened(path, SMALL, *shaped(path, rows=17_000, depth=256, vocab=12_000), workspace=workspace)
+@pytest.mark.parametrize("scored", [17_000, 1100])
+def test_many_rows(path, workspace, scored):
+    hidden, weight, target = shaped(path, rows=17_000, depth=256, vocab=12_000)
+    target[:-scored] = -100
+    assert_screened(path, SMALL, hidden, weight, target, workspace=workspace)
+
+
+@pytest.mark.parametrize("path", [param("triton", "cpu", fp32), *GPU_PATHS])
+@pytest.mark.parametrize("workspace", [DEFAULT, 1 << 30])
+def test_what_new_memory_holds_changes_no_bit(path, workspace, monkeypatch):
+    hidden, weight, target = shaped(path, vocab=1100 if path.device == "cpu" else None)
+    target[1], bias, new_empty = -100, path.randn(len(weight)), torch.Tensor.new_empty
+
+    def results(byte):
+        def filled(*arguments, **options):
+            (tensor := new_empty(*arguments, **options)).untyped_storage().fill_(byte)
+            return tensor
+
+        monkeypatch.setattr(torch.Tensor, "new_empty", filled)
+        inputs = leaves(hidden, weight, bias)
+        logp = screened(path, *inputs[:2], target, inputs[2], workspace=workspace)
+        return logp, *torch.autograd.grad(logp.sum(), inputs)
+
+    assert all(torch.equal(a, b) for a, b in zip(results(0), results(0xFF), strict=True))
 
 
 @pytest.mark.parametrize("path", [param("triton", "cpu", fp32), *GPU_PATHS])
@@ -99,7 +127,7 @@ def test_saved_logits_give_the_gradients_of_recomputed_ones(path, options):
         total = sum(as_tuple(screened(path, *inputs, target, workspace=workspace, **options)))
         return total, *torch.autograd.grad(total, inputs, grad)
 
-    some = DEFAULT + round_up(len(target), ROWS) * len(weight) // 2
+    some = DEFAULT + round_up(len(target), ROWS) * len(weight) // 4
     (scores, *saved), (expected, *recomputed) = results(some), results(DEFAULT)
     assert torch.equal(scores, expected)
     for a, b in zip(saved, recomputed, strict=True):

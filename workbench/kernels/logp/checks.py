@@ -92,27 +92,41 @@ def checked(
     )
 
 
-class HostCopy:
-    """The values to check, copied ahead of the kernels. Reading them waits for the copy, not the kernels."""
+class Copies:
+    """Tensors on their way to the host. Waiting for them waits for no later kernel."""
+
+    def __init__(self, first: Tensor, *others: Tensor | None) -> None:
+        on_gpu = first.is_cuda
+        self.tensors: list[Any] = [None if t is None else t.to("cpu", non_blocking=on_gpu) for t in (first, *others)]
+        self.copied = torch.Event(first.device) if on_gpu else None
+        if self.copied is not None:
+            self.copied.record(torch.accelerator.current_stream(first.device.index))
+
+    def wait(self) -> None:
+        if self.copied is not None:
+            self.copied.synchronize()
+
+    def integers(self) -> list[int]:
+        """Those of the first."""
+        self.wait()
+        return list(self.tensors[0].tolist())
+
+
+class HostCopy(Copies):
+    """The values to check, copied ahead of the kernels."""
 
     def __init__(self, p: Problem) -> None:
-        self.vocab, self.ignore_index, on_gpu = p.vocab, p.ignore_index, p.target.is_cuda
-        self.target = p.target.to("cpu", non_blocking=on_gpu)
-        self.temperatures = None if p.temperatures is None else p.temperatures.to("cpu", non_blocking=on_gpu)
-        ends = None if p.support is None else p.support[..., :: max(p.support.shape[-1] - 1, 1)]
-        self.ends = None if ends is None else ends.to("cpu", non_blocking=on_gpu)  # a row's lowest and highest id
-        self.spans = None if p.spans is None else p.spans.to("cpu", non_blocking=on_gpu)
-        self.copied = torch.Event(p.target.device) if on_gpu else None
-        if self.copied is not None:
-            self.copied.record(torch.accelerator.current_stream(p.target.device.index))
+        ends = None if p.support is None else p.support[..., :: max(p.support.shape[-1] - 1, 1)]  # a row's extreme ids
+        super().__init__(p.target, p.temperatures, ends, p.spans)
+        self.target, self.temperatures, self.ends, self.spans = self.tensors
+        self.vocab, self.ignore_index = p.vocab, p.ignore_index
 
     @functools.cached_property
     def _rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """Which rows are wanted, which of those have a bad target, and which a bad temperature."""
         target, temperatures = self.target.numpy(), None if self.temperatures is None else self.temperatures.numpy()
         unsigned = target.view(f"u{target.itemsize}")  # a negative target is then a large one
-        if self.copied is not None:
-            self.copied.synchronize()  # late, since the device may idle from here until the call returns
+        self.wait()  # late, since the device may idle from here until the call returns
         if self.spans is not None:
             self.vocab = int(self.spans[0, spans.VOCAB])
         wanted = target != self.ignore_index

@@ -10,6 +10,7 @@ from torch import Tensor
 from workbench.kernels import backends
 from workbench.kernels.logp import ranks
 from workbench.kernels.logp.problem import STATS, Gradients, Problem, Scores, Upstream
+from workbench.kernels.logp.screened.kept import elements as screened_elements
 from workbench.kernels.logp.workspace import kept_elements
 
 
@@ -53,7 +54,10 @@ def run_here(half: str, p: Problem, *arguments: object) -> None:
 
 
 def empty_scores(p: Problem) -> Scores:
-    logp, kept = torch.empty_like(p.target, dtype=torch.float32), kept_elements(p)
+    logp, kept = (
+        torch.empty_like(p.target, dtype=torch.float32),
+        (screened_elements if p.screened else kept_elements)(p),
+    )
     return Scores(
         logp,
         torch.empty_like(logp) if p.entropy else None,

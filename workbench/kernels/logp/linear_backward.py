@@ -60,9 +60,10 @@ class _Pass:
         upstream: Upstream,
         gradients: Gradients,
         live: int | None,
+        add: bool,
     ) -> None:
         assert p.weight is not None
-        self.backend, self.p, self.gradients = backend, p, gradients
+        self.backend, self.p, self.gradients, self.add = backend, p, gradients, add
         self.weight, self.bias = p.weight, padded_bias(p.bias)
         self.packing, self.kept = pack(p), workspace.kept_matrix(p, kept)
         self.c = gradient_rows.coefficients(p, self.packing, stats, upstream, self.kept.shape[1] > 0)
@@ -106,7 +107,7 @@ class _Pass:
             if self.hidden_sums is not None:
                 _product(self.hidden_sums[rows], part, self.weight[tokens], add=tokens.start > 0)
             if of_weight is not None:
-                _product(of_weight[begin:end], part.T, self.hidden[rows], add=first > 0)
+                _product(of_weight[begin:end], part.T, self.hidden[rows], add=first > 0 or self.add)
             if self.bias_sums is not None:
                 weights = self.c.nudged[None, rows].to(block.dtype) if factored else block.new_ones((1, len(block)))
                 _product(self.bias_sums[:, tokens], weights, part, add=first > 0)
@@ -123,6 +124,8 @@ class _Pass:
             columns = min(width, p.vocab - start)
             fill = self.restore if start + columns <= restorable else self.recompute
             finished = None if of_weight is None else of_weight[start : start + columns]
+            if self.add and finished is not None and sums is not None:
+                sums[:columns] = finished
             for first in range(0, self.rows, height):
                 block = scratch[: self.rows - first, :columns]
                 fill(block, first, start)
@@ -145,7 +148,7 @@ class _Pass:
         if of_weight is not None or of_bias is not None:
             gradient_rows.add_single_targets(self.p, self.packing, self.c, of_weight, self.bias_sums)
         if of_bias is not None and self.bias_sums is not None:
-            of_bias.copy_(self.bias_sums[0])
+            (of_bias.add_ if self.add else of_bias.copy_)(self.bias_sums[0])
         if of_hidden is not None and self.hidden_sums is not None:
             gradient_rows.finish_hidden(self.weight, self.packing, self.c, self.hidden_sums, factored, of_hidden)
         # Empty launches, so that a row count that takes another path finds its kernels compiled.
@@ -163,5 +166,7 @@ def backward(
     upstream: Upstream,
     gradients: Gradients,
     live: int | None,
+    add: bool = False,
 ) -> None:
-    _Pass(backend, p, stats, p.x.new_empty(0) if kept is None else kept, upstream, gradients, live).run()
+    """With `add`, it adds to what the gradients of the head hold."""
+    _Pass(backend, p, stats, p.x.new_empty(0) if kept is None else kept, upstream, gradients, live, add).run()

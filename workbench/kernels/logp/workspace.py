@@ -11,7 +11,6 @@ from typing import cast
 import torch
 
 from workbench.kernels.logp.problem import Problem
-from workbench.kernels.logp.screened import rules
 
 DEFAULT = 384 << 20
 FORWARD = 112 << 20  # for one slab of packed rows and their partial sums
@@ -30,21 +29,10 @@ def even_parts(total: int, most: int, step: int) -> int:
     return round_up(math.ceil(total / parts), step)
 
 
-def _screened_logits(p: Problem) -> int:
-    """Floats for the parts of the vocabulary that the budget beyond DEFAULT holds: see screened/saved.py."""
-    if not p.differentiable or p.backend == "torch":
-        return 0
-    part = round_up(p.rows, ROWS) * (round_up(-(-p.vocab // rules.PARTS), 384) // 128 * 33)  # at any tile's width
-    parts = torch.sym_max(p.workspace - DEFAULT, 0) // 4 // torch.sym_max(part, 1)
-    return cast(int, torch.sym_min(parts, rules.PARTS) * part)
-
-
 def kept_elements(p: Problem) -> int | None:
     """The size of the buffer that the forward pass keeps. It has no branch on the rows, which would be a guard."""
     if p.support is not None and p.weight is not None and p.backend != "torch":
         return p.support.numel() + LINE  # the support's logits, in fp32
-    if p.screened:
-        return rules.listed_elements(p) + _screened_logits(p) + LINE
     # fp16 lacks the range for exponentials that share one reference value a row.
     if p.weight is None or not p.differentiable or p.backend == "torch" or p.x.dtype == torch.float16:
         return None

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from workbench.kernels.launch import Int, Ptr, Val
 from workbench.kernels.logp.screened import rules
-from workbench.kernels.logp.screened.tiles import PARTS, token_at
+from workbench.kernels.logp.screened.layout import PARTS, token_at
 from workbench.kernels.logp.softmax import LN2, exponential, rebase
 
 MASKED, CAPACITY = tl.constexpr(rules.MASKED), tl.constexpr(rules.CAPACITY)
@@ -74,21 +74,21 @@ def yardstick(tiles: Val, top: Val, picked: Val, scale: Val, variance: Val, ENTR
 
 
 @triton.jit
+def _list(keys: Val, listed: Val, at: Val, all_tiles: Int, tokens: Ptr, logits: Ptr) -> None:
+    token = token_at(tl.arange(0, keys.shape[0]), keys.to(tl.int32, bitcast=True) & 255, all_tiles // PARTS)
+    tl.store(tokens + at, token, listed & (at < CAPACITY))
+    tl.store(logits + at, keys, listed & (at < CAPACITY))
+
+
+@triton.jit
 def list_between(tiles: Val, threshold: Val, above: Val, all_tiles: Int, tokens: Ptr, logits: Ptr, count: Int) -> Val:
     """Appends the tokens from `threshold` up to those `above`, with their FP8 logits. Returns the new count."""
     best, second, _, _ = tiles
     with_first, with_second = (best >= threshold) & (best < above), (second >= threshold) & (second < above)
-    added, tile = with_first.to(tl.int32) + with_second.to(tl.int32), tl.arange(0, best.shape[0])
+    added = with_first.to(tl.int32) + with_second.to(tl.int32)
     end = count + tl.cumsum(added, 0)
-    for which in tl.static_range(2):
-        key, at, listed = (
-            second if which else best,
-            end - 1 if which else end - added,
-            with_second if which else with_first,
-        )
-        listed &= at < CAPACITY
-        tl.store(tokens + at, token_at(tile, key.to(tl.int32, bitcast=True) & 255, all_tiles // PARTS), listed)
-        tl.store(logits + at, key, listed)
+    _list(best, with_first, end - added, all_tiles, tokens, logits)
+    _list(second, with_second, end - 1, all_tiles, tokens, logits)
     return count + tl.sum(added, 0)
 
 

@@ -58,7 +58,7 @@ class _Operands:
         self.gain = x.abs().amax(1, keepdim=True).clamp(min=1e-30) / rules.HIDDEN_TOP
         x /= self.gain
         phase = x.view(torch.int32) + (torch.arange(depth, device=x.device) * 40503 >> 13)
-        dithers = (((phase + part) % PARTS + 0.5) / PARTS - 0.5 for part in range(PARTS))
+        dithers = (((phase % PARTS ^ part) + 0.5) / PARTS - 0.5 for part in range(PARTS))
         self.copies = [(x + dither * _power_below(x) / 8).to(E4M3) for dither in dithers]
 
     def logits(self, rows: slice, columns: slice) -> Tensor:

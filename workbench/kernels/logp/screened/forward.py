@@ -3,7 +3,6 @@
 Nothing about a row depends on the other rows, or on the workspace.
 """
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -12,11 +11,11 @@ from workbench.kernels.logp import dispatch
 from workbench.kernels.logp.problem import Problem, Scores
 from workbench.kernels.logp.rows import pack
 from workbench.kernels.logp.screened import head, hidden
-from workbench.kernels.logp.screened.frame import frame_of
+from workbench.kernels.logp.screened.frame import find_frame
+from workbench.kernels.logp.screened.kept import Kept, views
 from workbench.kernels.logp.screened.rescore import EXACT, SCREENED, SUMMARY, VERDICT, rescore
-from workbench.kernels.logp.screened.rules import PARTS, kept_views, token_scales
-from workbench.kernels.logp.screened.saved import saved_views, scratch
-from workbench.kernels.logp.screened.tiles import LINE, Backend, Job, backend_named, empty_codes, tiles_a_part
+from workbench.kernels.logp.screened.rules import PARTS
+from workbench.kernels.logp.screened.tiles import LINE, Backend, Job, backend_named, empty_codes, pieces
 from workbench.kernels.logp.softmax import STATS
 from workbench.kernels.logp.workspace import ROWS, even_parts, round_up
 
@@ -43,39 +42,35 @@ def _take_exact(
         tl.store(entropy + row, tl.load(exact_entropy + row, redone), redone)
 
 
-def _screen(backend: Backend, p: Problem, scores: Scores) -> Tensor:
-    packing = pack(p)
-    frame = frame_of(p, packing)
-    depth, part_tiles = frame.shape[1], tiles_a_part(p.vocab, backend.WIDTH)
-    tiles = PARTS * part_tiles
+def _screen(backend: Backend, p: Problem, kept: Kept, scores: Scores) -> None:
+    packing, frame, depth, width = pack(p), kept.frame, p.x.shape[-1], backend.WIDTH
+    find_frame(p, packing, frame)
     # Each slab of rows rounds the head again, so the rows' sums come first. The rest holds as many parts as fit.
-    budget = scratch(p, scores.kept)
-    slab = even_parts(p.rows, budget * 5 // 8 // (16 * tiles), ROWS)
-    part_bytes = (part_tiles * backend.WIDTH + slab) * round_up(depth, LINE)
-    at_once = even_parts(PARTS, (budget - 16 * tiles * slab) // part_bytes, 1)
+    tiles, columns = PARTS * kept.part_tiles, kept.part_tiles * width
+    slab = even_parts(p.rows, kept.scratch * 5 // 8 // (16 * tiles), ROWS)
+    at_once = even_parts(PARTS, (kept.scratch - 16 * tiles * slab) // ((columns + slab) * round_up(depth, LINE)), 1)
 
-    rounded = head.empty_head(p, frame, at_once * part_tiles, backend.WIDTH)
-    copies, records = empty_codes(frame, at_once * slab, depth), hidden.blank_records(frame, slab)
-    partials, unscreened = frame.new_empty((slab, tiles, 4)), frame.new_empty(p.rows, dtype=torch.int32)
-    saved = saved_views(p, scores.kept, backend.WIDTH)
-    scales = token_scales(p, scores.kept) if p.differentiable else None
-    for first in range(0, p.rows, slab):
-        rows = range(p.rows)[first : first + slab]
-        hidden.describe(p, packing, frame, rows, part_tiles, records)
-        for parts in (range(PARTS)[part : part + at_once] for part in range(0, PARTS, at_once)):
-            if first == 0 or at_once < PARTS:
-                head.round_head(p, frame, parts, backend.WIDTH, rounded, scales=scales, peaks=True)
-            hidden.round_hidden(p, packing, frame, rows, records, parts, copies, judged=parts.stop == PARTS)
-            sizes = packing.scored, first, len(rows), len(parts) * part_tiles, part_tiles
-            results = saved.codes[first:], parts.start * part_tiles, partials
-            backend.run(Job(copies, rounded, records, *sizes, p.softcap, p.entropy, *results))
-        if saved.best.numel():
-            saved.best[rows.start : rows.stop] = partials[: len(rows), : saved.best.shape[1], 0]
-        rescore(p, packing, rows, records, partials, unscreened, scores)
-    return unscreened
+    rounded = head.empty_head(p, frame, at_once * kept.part_tiles, width)
+    copies, partials = empty_codes(frame, at_once * slab, depth), frame.new_empty((slab, tiles, 4))
+    for rows in pieces(range(p.rows), slab):
+        records, codes, tops = (field[rows.start :] for field in (kept.records, kept.codes, kept.tops))
+        for parts in pieces(range(PARTS), at_once):
+            if rows.start == 0 or at_once < PARTS:
+                whole = kept.head[:0] if rows.start else kept.head[parts.start * columns :]
+                head.round_head(p, kept, parts, width, rounded, whole, forward=True)
+            if rows.start == parts.start == 0:  # only now, since the device idles until it has the head
+                hidden.describe(p, packing, kept)
+            sizes = packing.scored, rows.start, len(rows), len(parts) * kept.part_tiles, kept.part_tiles
+            results = codes, parts.start * kept.part_tiles, partials, tops
+            job = Job(copies, rounded, records, *sizes, p.softcap, p.entropy, *results)
+            hidden.round_hidden(p, packing, frame, job, parts, judged=parts.stop == PARTS)
+            backend.run(job)
+        rescore(p, packing, rows, partials, kept, scores)
 
 
 def forward(backend: str, p: Problem, scores: Scores) -> None:
-    failed = exact_part(p, _screen(backend_named(backend), p, scores))
+    kept = views(p, scores.kept, backend_named(backend).WIDTH)
+    _screen(backend_named(backend), p, kept, scores)
+    failed = exact_part(p, kept.failed)
     dispatch.run_here("forward", failed, exact := dispatch.empty_scores(failed))
-    _take_exact[(-(-p.rows // BLOCK.value),)](kept_views(p, scores.kept).summary, p.rows, *exact[:3], *scores[:3])
+    _take_exact[(-(-p.rows // BLOCK.value),)](kept.summary, p.rows, *exact[:3], *scores[:3])

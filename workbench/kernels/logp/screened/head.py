@@ -7,24 +7,22 @@ A token's rounding error times the batch's mean hidden state is its lean: what i
 would not average out of its gradient, so it is kept for the backward pass to divide out.
 """
 
-import functools
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench.kernels import backends
 from workbench.kernels.fp8.formats import decode_e4m3, encode_e4m3
-from workbench.kernels.launch import INTERPRETED, Int, Ptr, Val, kernel, shared_kib
+from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.problem import Problem
 from workbench.kernels.logp.rows import load_rows
 from workbench.kernels.logp.screened import rules, tiles
-from workbench.kernels.logp.screened.frame import BATCH, DIRECTION, MEAN, PEAK, SPREAD, field, inverse_square
-from workbench.kernels.logp.screened.tiles import PARTS, Head, gain_of, saturated, token_at, token_slot
-from workbench.kernels.logp.workspace import round_up
+from workbench.kernels.logp.screened.frame import BATCH, DIRECTION, MEAN, PEAK, SPREAD, Walk, field, inverse_square
+from workbench.kernels.logp.screened.kept import Kept, may_save
+from workbench.kernels.logp.screened.layout import PARTS, gain_of, token_at, token_slot
+from workbench.kernels.logp.screened.tiles import Head, saturated
 
 MASKED, LEAN = tl.constexpr(rules.MASKED), tl.constexpr(rules.LEAN)
+PLAIN, WITH_LEAN = (Walk(16, 8, 4), 4), (Walk(16, 8, 4), 4)  # and the tokens of a step
 
 
 @triton.jit
@@ -32,13 +30,13 @@ def value_of(code: Val, NATIVE: tl.constexpr) -> Val:
     return (code.to(tl.float8e4nv, bitcast=True) if NATIVE else decode_e4m3(code)).to(tl.float32)
 
 
-@kernel("first_tile", "count", "part_tiles")
+@kernel("first_tile", "count", "part_tiles", "terms_pitch", "with_codes", "with_whole")
 def _round_head(
     weight: Ptr, weight_pitch: Int, step: Int, vocab: Int, depth: Int, bias: Ptr | None, bias_step: Int, frame: Ptr,
-    first_tile: Int, count: Int, part_tiles: Int, pitch: Int, codes: Ptr | None, terms: Ptr | None,
-    tile_records: Ptr | None, terms_pitch: Int, whole: Ptr | None, scales: Ptr | None, scales_pitch: Int,
-    PEAKS: tl.constexpr, CENTRED: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
-    STAGES: tl.constexpr, NATIVE: tl.constexpr,
+    first_tile: Int, count: Int, part_tiles: Int, pitch: Int, codes: Ptr, terms: Ptr, tile_records: Ptr,
+    terms_pitch: Int, with_codes: Int, whole: Ptr | None, with_whole: Int, scales: Ptr | None, FORWARD: tl.constexpr,
+    CENTRED: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> None:  # fmt: skip
     channel = tl.arange(0, DEPTH)
     inverse, inside = 1 / field(frame, SPREAD, channel, depth, 1.0), (channel < depth)[None, :]
@@ -47,21 +45,23 @@ def _round_head(
     if scales is not None:
         batch = field(frame, BATCH, channel, depth)
         batch -= tl.sum(batch * direction, 0) * to_unit * direction
+        batch = batch[None, :]
+    inverse, shift, direction = inverse[None, :], shift[None, :], direction[None, :]  # or each step would lay them out
     for start in tl.range(tl.program_id(0) * TOKENS, count * WIDTH, tl.num_programs(0) * TOKENS, num_stages=STAGES):
         tile, column = start // WIDTH, start % WIDTH + tl.arange(0, TOKENS)
         lowest, gain = token_at(first_tile + tile, 0, part_tiles), gain_of(first_tile + tile)
         dealt = lowest + column * (part_tiles * PARTS)
         token = tl.minimum(dealt, vocab - 1).to(tl.int64)
         row = load_rows(weight, token * weight_pitch, channel, step, token >= 0, depth)
-        x = row * inverse[None, :] + shift[None, :]
-        if whole is not None:
-            scaled = (x if CENTRED else row * inverse[None, :]) * tl.where(dealt < vocab, 1 / gain, 0.0)[:, None]
+        x = row * inverse + shift
+        if whole is not None:  # a branch would move to the end of the step, and keep x in registers until then
+            entire = (x if CENTRED else row * inverse) * tl.where(dealt < vocab, 1 / gain, 0.0)[:, None]
             to = whole + (tile * WIDTH + column).to(tl.int64)[:, None] * pitch + channel[None, :]
-            tl.store(to, saturated(scaled, NATIVE), inside)
-        if codes is not None:
-            along, slot = tl.sum(x * direction[None, :], 1), tile * WIDTH + token_slot(column)
-            x -= (along * to_unit)[:, None] * direction[None, :]
-            scaled, peak = x * (1 / gain), tl.maximum(peak, tl.max(tl.abs(x), 0))
+            tl.store(to, saturated(entire, NATIVE), inside & (with_whole != 0))
+        if FORWARD or with_codes != 0:
+            along, slot = tl.sum(x * direction, 1), tile * WIDTH + token_slot(column)
+            rest = x - (along * to_unit)[:, None] * direction
+            scaled, peak = rest * (1 / gain), tl.maximum(peak, tl.max(tl.abs(rest), 0))
             code = encode_e4m3(scaled, NATIVE)
             tl.store(codes + slot.to(tl.int64)[:, None] * pitch + channel[None, :], code, inside)
             tl.store(terms + slot, along)
@@ -72,17 +72,12 @@ def _round_head(
                 tl.store(tile_records + 2 * tile, gain)
                 tl.store(tile_records + 2 * tile + 1, tl.cdiv(tl.maximum(vocab - lowest, 0), part_tiles * PARTS))
             if scales is not None:
-                factor = tl.exp(tl.sum((scaled - value_of(code, NATIVE)) * batch[None, :], 1) * gain)
+                factor = tl.exp(tl.sum((scaled - value_of(code, NATIVE)) * batch, 1) * gain)
                 factor = tl.minimum(tl.maximum(factor, 1 / LEAN), LEAN) / gain
-                tl.store(scales + token % PARTS * scales_pitch + token // PARTS, factor, dealt < vocab)
-    if PEAKS:
+                tl.store(scales + (first_tile + tile) * WIDTH + column, factor)
+    if FORWARD:
         peaks = (frame + PEAK * depth + channel).to(tl.pointer_type(tl.int32))  # positive floats sort as integers do
         tl.atomic_max(peaks, peak.to(tl.int32, bitcast=True), channel < depth, sem="relaxed")
-
-
-@functools.cache
-def _stages(device: torch.device, step_bytes: int) -> int:
-    return 1 if INTERPRETED else min(1 + (shared_kib(device) - 8 << 10) // step_bytes, 4)
 
 
 def empty_head(p: Problem, frame: Tensor, count: int, width: int) -> Head:
@@ -91,19 +86,22 @@ def empty_head(p: Problem, frame: Tensor, count: int, width: int) -> Head:
 
 
 def round_head(
-    p: Problem, frame: Tensor, parts: range, width: int, head: Head | None, whole: Tensor | None = None,
-    scales: Tensor | None = None, peaks: bool = False,
+    p: Problem, kept: Kept, parts: range, width: int, head: Head, whole: Tensor, with_codes: bool = True,
+    forward: bool = False,
 ) -> None:  # fmt: skip
-    """`whole` gets the tokens with their direction, by column. `scales` gets those of `rules.token_scales`."""
+    """`whole`, unless it is empty, gets the tokens with their direction, by column. The `forward` pass also notes the
+    frame's peaks and the tokens' scales."""
     assert p.weight is not None
-    depth, part_tiles = frame.shape[1], tiles.tiles_a_part(p.vocab, width)
-    count, block = len(parts) * part_tiles, triton.next_power_of_2(depth)
-    rows, warps = min(max(2048 // block, 4), max(16_384 // block, 1), 64), tiles.warps_for(block)
-    stages = _stages(frame.device, rows * block * p.x.itemsize)
-    resident = max(8 // warps, 1) * backends.multiprocessors(frame.device.index) if frame.is_cuda else 1
-    _round_head[(min(resident, count * width // rows),)](
-        p.weight, *p.weight.stride(), p.vocab, depth, p.bias, 1 if p.bias is None else p.bias.stride(0), frame,
-        parts.start * part_tiles, count, part_tiles, round_up(depth, tiles.LINE), *(head or (None,) * 3),
-        0 if head is None else head.terms.stride(0), whole, scales, 0 if scales is None else scales.stride(0), peaks,
-        p.softcap is None, width, rows, block, stages, tiles.native(frame), num_warps=warps,
+    frame, with_whole = kept.frame, len(whole) > 0
+    count = (with_codes or with_whole) * len(parts) * kept.part_tiles
+    block = triton.next_power_of_2(frame.shape[1])
+    walk, rows = WITH_LEAN if forward and p.differentiable else PLAIN
+    rows = min(max(2048 // block, rows), max(16_384 // block, 1), 64)
+    grid, _, stages, options = walk.launch(p.weight, count * width // rows, rows)
+    _round_head[grid](
+        p.weight, *p.weight.stride(), p.vocab, frame.shape[1], p.bias, 1 if p.bias is None else p.bias.stride(0), frame,
+        parts.start * kept.part_tiles, count, kept.part_tiles, kept.head.stride(0), *head, head.terms.stride(0),
+        int(with_codes), whole if not forward or may_save(p) else None, int(with_whole),
+        kept.scales if forward and p.differentiable else None, forward, p.softcap is None, width, rows, block, stages,
+        tiles.native(frame), **options,
     )  # fmt: skip

@@ -14,13 +14,13 @@ from workbench.kernels.logp.screened.tiles import Job
 
 WIDTH = exact.BN
 FLAGS = "STORE", "ENTROPY", "BIAS", "SOFTCAP"
-ARGUMENTS = struct.Struct("6P 12i 2f")  # `Arguments` in screened_tiles.cu
-PRODUCT_ARGUMENTS = struct.Struct("3P 2q 7i 2f 0P")  # and in screened_product.cu
+ARGUMENTS = struct.Struct("7P 12i 4f")  # `Arguments` in screened_tiles.cu
+PRODUCT_ARGUMENTS = struct.Struct("4P 2q 12i f 0P")  # and in screened_product.cu
 PRODUCT_WIDTH, PRODUCT_STAGES, PRODUCT_BAND = 256, 4, 8
 
 
 def defines(*flags: int) -> jit.Defines:
-    return *zip(FLAGS, flags, strict=True), ("STEPS", rules.STEPS), *exact.tile_defines(itemsize=1)
+    return *zip(FLAGS, flags, strict=True), *exact.tile_defines(itemsize=1)
 
 
 @functools.cache
@@ -38,8 +38,10 @@ def lost_share(depth: int) -> float:
 def run(job: Job) -> None:
     flags = job.partials is None, job.entropy, job.bias, job.softcap is not None
     kernel, depth = _kernel(job.hidden.device.index, *flags), job.hidden.shape[1]
+    if job.rows == 0:
+        return
     plan = exact.schedule(kernel.device, job.rows, depth, job.tiles)
-    pointers = job.scored, job.records, job.head.terms, job.head.tiles, job.partials, job.out
+    pointers = job.scored, job.records, job.head.terms, job.head.tiles, job.partials, job.tops, job.out
     arguments = ARGUMENTS.pack(
         *[0 if tensor is None else tensor.data_ptr() for tensor in pointers],
         job.first,
@@ -48,14 +50,15 @@ def run(job: Job) -> None:
         job.first_tile,
         job.tiles,
         job.part_tiles,
-        0 if job.partials is None else job.partials.shape[1],
+        *job.reduced_tiles,
         job.head.terms.stride(0),
-        job.out.stride(0),
-        job.out.shape[1],
+        job.pitch,
         depth,
         plan.band,
         job.softcap or 1.0,
         lost_share(depth),
+        rules.STEP,
+        rules.STEP_BIAS,
     )
     kernel.launch(plan.blocks, plan.cluster, plan.maps(job.hidden, job.head.codes), arguments)
 
@@ -73,11 +76,16 @@ def _product_kernel(device: int, dtype: torch.dtype, paired: bool) -> jit.Kernel
 
 def multiply(p: Product) -> None:
     (depth, height), (pitch, step) = p.a.shape, p.out.stride()
-    paired = pitch == 1 and height == p.width and (len(p.out) | step | p.out.data_ptr() // 4) % 2 == 0
-    kernel, most = _product_kernel(p.a.device.index, p.out.dtype, paired), rules.LARGEST**2 * depth / 2**15
+    over_rows = p.dealt is not None
+    paired = pitch == 1 and not over_rows and (len(p.out) | step | p.out.data_ptr() // 4) % 2 == 0
+    kernel = _product_kernel(p.a.device.index, p.out.dtype, paired)
+    if height == 0:
+        return
+    run = 4 if over_rows else 8  # a token's products may share one sign for all rows, and summing those well costs 2.5%
     arguments = PRODUCT_ARGUMENTS.pack(
-        p.row_scales.data_ptr(), p.column_scales.data_ptr(), p.out.data_ptr(), pitch, step, height, p.width,
-        *p.out.shape, depth, PRODUCT_BAND, 4 if p.one_sign else 8, 1 / most, most,
+        *[tensor.data_ptr() for tensor in (p.scored, p.row_scales, p.column_scales, p.out)], pitch, step, height,
+        *p.out.shape, depth, p.first, over_rows, p.add, *p.layout, PRODUCT_BAND, run,
+        2**15 / (rules.LARGEST**2 * depth),
     )  # fmt: skip
     maps = jit.tensor_map(p.a, 128), jit.tensor_map(p.b, PRODUCT_WIDTH // 2)
     kernel.launch(backends.multiprocessors(kernel.device) // 2 * 2, 2, maps, arguments)

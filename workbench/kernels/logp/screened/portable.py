@@ -8,17 +8,18 @@ from workbench.kernels.fp8.portable import _operand, card
 from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.screened import product, rules
 from workbench.kernels.logp.screened import tiles as fields
-from workbench.kernels.logp.screened.tiles import RECORD, Job, saturated, token_slot
+from workbench.kernels.logp.screened.layout import token_slot
+from workbench.kernels.logp.screened.tiles import RECORD, Job, saturated
 from workbench.kernels.logp.softmax import exponential, soft_cap, through_cap
 
 WIDTH, multiply = 128, product.multiply
 BM, BN, BK, BAND = map(tl.constexpr, (128, WIDTH, 64, 16))
-MASKED, STEPS = tl.constexpr(rules.MASKED), tl.constexpr(rules.STEPS)
+MASKED, STEP, STEP_BIAS = map(tl.constexpr, (rules.MASKED, rules.STEP, rules.STEP_BIAS))
 
 
 @triton.jit
-def _reduce(z: Val, record: Ptr, tile: Int, columns: Int, to: Ptr, ENTROPY: tl.constexpr) -> Val:
-    """Returns each logit's bits above the best."""
+def _reduce(z: Val, record: Ptr, tile: Int, columns: Int, to: Ptr, ENTROPY: tl.constexpr) -> tuple[Val, Val, Val]:
+    """Returns the logits as they were summed, with their best and second."""
     column = tl.arange(0, BN)[None, :]
     target = tl.load(record + fields.TARGET).to(tl.int32, bitcast=True) - tile * 256
     hit = column == target[:, None]
@@ -26,12 +27,24 @@ def _reduce(z: Val, record: Ptr, tile: Int, columns: Int, to: Ptr, ENTROPY: tl.c
     z = tl.where(hit | (column >= columns), MASKED, z)
     z = (z.to(tl.int32, bitcast=True) & ~255 | column).to(tl.float32, bitcast=True)
     best = tl.max(z, 1)
+    second = tl.max(tl.where(z == best[:, None], float("-inf"), z), 1)
     e, x = exponential(z, best[:, None], tl.load(record + fields.SCALE)[:, None])
     tl.store(to, best)
-    tl.store(to + 1, tl.max(tl.where(z == best[:, None], float("-inf"), z), 1))
+    tl.store(to + 1, second)
     tl.store(to + 2, tl.sum(e, 1))
     tl.store(to + 3, tl.sum(e * x, 1) if ENTROPY else 0.0)
-    return x
+    return z, best, second
+
+
+@triton.jit
+def _save(z: Val, best: Val, second: Val, record: Ptr, codes: Ptr, tops: Ptr) -> None:
+    step, hashed = 1 / tl.load(record + fields.SCALE) * STEP, second.to(tl.uint32, bitcast=True) * 0x1E3779B1 >> 8
+    origin = second + (hashed.to(tl.float32) * 2.0**-24 - 0.5) * step
+    levels = tl.minimum(tl.maximum((origin[:, None] - z) * (1 / step)[:, None] + 0.5, 0.0), 15.0).to(tl.int32)
+    words = tl.sum(levels.reshape(BM, BN // 8, 8) << 4 * tl.arange(0, 8)[None, None, :], 2)
+    tl.store(codes[:, None] + tl.arange(0, BN // 8)[None, :], words)
+    tl.store(tops, best)
+    tl.store(tops + 1, origin - STEP_BIAS * step)
 
 
 @triton.jit
@@ -45,12 +58,12 @@ def gradient_codes(
     return saturated(through_cap(e * bracket, z, softcap), NATIVE)
 
 
-@kernel("first", "rows", "first_tile", "tiles", "part_tiles", "stored_columns")
+@kernel("terms_pitch", "first", "rows", "first_tile", "tiles", "part_tiles", "saved_tiles")
 def _screened_tiles(
     hidden: Ptr, head: Ptr, pitch: Int, depth: Int, terms: Ptr, terms_pitch: Int, tile_records: Ptr, records: Ptr,
     count: Ptr, first: Int, rows: Int, padded_rows: Int, first_tile: Int, tiles: Int, part_tiles: Int,
-    softcap: Val | None, partials: Ptr | None, all_tiles: Int, out: Ptr, out_pitch: Int, stored_columns: Int,
-    BIAS: tl.constexpr, ENTROPY: tl.constexpr, ENCODING: tl.constexpr,
+    softcap: Val | None, partials: Ptr | None, tops: Ptr | None, all_tiles: Int, saved_tiles: Int, out: Ptr,
+    out_pitch: Int, BIAS: tl.constexpr, ENTROPY: tl.constexpr, ENCODING: tl.constexpr,
 ) -> None:  # fmt: skip
     block, tile = tile_of_program(tl.cdiv(rows, BM), tiles, BAND)
     if block * BM >= tl.load(count) - first:
@@ -72,13 +85,14 @@ def _screened_tiles(
         z += tl.load(terms + terms_pitch + token_slot(column))[None, :]
     z = soft_cap(z, softcap)
 
-    out += row.to(tl.int64)[:, None] * out_pitch + (first_tile * BN + column)[None, :]
     if partials is not None:
         to = partials + (row.to(tl.int64) * all_tiles + first_tile + tile) * 4
-        x = _reduce(z, record, first_tile + tile, tl.load(tile_records + 2 * tile + 1), to, ENTROPY)
-        if (first_tile + tile) * BN < stored_columns:
-            tl.store(out, tl.minimum(0.5 - x * STEPS, 255.0).to(tl.uint8))
+        z, best, second = _reduce(z, record, first_tile + tile, tl.load(tile_records + 2 * tile + 1), to, ENTROPY)
+        if first_tile + tile < saved_tiles:
+            place = row.to(tl.int64) * saved_tiles + first_tile + tile
+            _save(z, best, second, record, out + place * (BN // 8), tops + 2 * place)
     else:
+        out += row.to(tl.int64)[:, None] * out_pitch + column[None, :]
         tl.store(out, gradient_codes(z, record[:, None], tile_gain, softcap, ENTROPY, ENCODING == "e4m3"))
 
 
@@ -87,6 +101,6 @@ def run(job: Job) -> None:
     _screened_tiles[(-(-job.rows // BM.value) * job.tiles,)](
         job.hidden, codes, codes.stride(0), codes.shape[1], terms, terms.stride(0), tiles, job.records,
         job.scored, job.first, job.rows, job.padded_rows, job.first_tile, job.tiles, job.part_tiles,
-        job.softcap, job.partials, 0 if job.partials is None else job.partials.shape[1], job.out, job.out.stride(0),
-        job.out.shape[1], job.bias, job.entropy, encoding, num_warps=8, num_stages=stages,
+        job.softcap, job.partials, job.tops, *job.reduced_tiles, job.out, job.pitch,
+        job.bias, job.entropy, encoding, num_warps=8, num_stages=stages,
     )  # fmt: skip

@@ -14,6 +14,7 @@ from workbench.kernels.logp.rows import Packing, addressing, load_rows
 from workbench.kernels.logp.screened import choice, rules
 from workbench.kernels.logp.screened import tiles as fields
 from workbench.kernels.logp.screened.choice import CAPACITY, MASKED, square, within_limit
+from workbench.kernels.logp.screened.kept import Kept
 from workbench.kernels.logp.screened.tiles import RECORD
 from workbench.kernels.logp.softmax import LN2, exponential, finish_row, log_probability, rebase, row_offset, soft_cap
 
@@ -44,16 +45,16 @@ def _exact_logits(
         tl.store(logits + place, soft_cap(z, softcap), listed)
 
 
-@kernel("inner", "outer_stride", "inner_stride", "targets", "ignore_index", "first", "unscreened")
+@kernel("inner", "outer_stride", "inner_stride", "targets", "ignore_index", "first")
 def _rescore(
     hidden: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr,
     weight: Ptr, pitch: Int, weight_step: Int, depth: Int, bias: Ptr | None, bias_step: Int, softcap: Val | None,
     targets: Ptr, ignore_index: Int, scored: Ptr, order: Ptr, first: Int, records: Ptr, partials: Ptr, all_tiles: Int,
-    finer: Val, limit: Val, tokens: Ptr, logits: Ptr, summary: Ptr, unscreened: Ptr, logp: Ptr, entropy: Ptr | None,
-    stats: Ptr, TILES: tl.constexpr, CHANNELS: tl.constexpr,
+    finer: Val, limit: Val, tokens: Ptr, logits: Ptr, summary: Ptr, screened: Ptr, failed: Ptr, logp: Ptr,
+    entropy: Ptr | None, stats: Ptr, TILES: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     here = tl.program_id(0).to(tl.int64)
-    row, record = tl.load(order + first + here), records + here * RECORD
+    row, record = tl.load(order + first + here), records + (first + here) * RECORD
     target, summary = tl.load(targets + row).to(tl.int64), summary + row.to(tl.int64) * SUMMARY
     tokens, logits = tokens + row.to(tl.int64) * CAPACITY, logits + row.to(tl.int64) * CAPACITY
     count, verdict = 0, SCREENED
@@ -121,19 +122,20 @@ def _rescore(
         tl.store(summary + POSITION, (first + here).to(tl.int32).to(tl.float32, bitcast=True))
     tl.store(summary + VERDICT, verdict)
     tl.store(summary + COUNT, count)
-    tl.store(unscreened + row, tl.where(verdict == SCREENED, -1, target))
+    tl.store(screened + row, tl.where((first + here < tl.load(scored)) & (verdict == SCREENED), target, -1))
+    tl.store(failed + row, tl.where(verdict == SCREENED, -1, target))
 
 
-def rescore(
-    p: Problem, packing: Packing, rows: range, records: Tensor, partials: Tensor, unscreened: Tensor, scores: Scores
-) -> None:
-    """Finishes the packed `rows`. `unscreened` gets the target of each that must be computed exactly, or else -1."""
+def rescore(p: Problem, packing: Packing, rows: range, partials: Tensor, kept: Kept, scores: Scores) -> None:
+    """Finishes the packed `rows`."""
     assert p.weight is not None
     tiles, depth = partials.shape[1], p.weight.shape[1]
-    block, channels = triton.next_power_of_2(tiles), min(triton.next_power_of_2(max(depth, 8)), 4096 // p.x.itemsize)
+    block, channels = (
+        triton.next_power_of_2(tiles),
+        min(triton.next_power_of_2(max(depth, 8)), 4096 // p.x.itemsize),
+    )
     _rescore[(len(rows),)](
         *addressing(p.x), p.weight, *p.weight.stride(), depth, p.bias, 1 if p.bias is None else p.bias.stride(0),
-        p.softcap, p.target, p.ignore_index, packing.scored, packing.order, rows.start, records, partials, tiles,
-        *rules.finer(p), *rules.kept_views(p, scores.kept), unscreened, *scores[:3], block, channels,
-        num_warps=min(max(block // 256, 4), 16),
+        p.softcap, p.target, p.ignore_index, packing.scored, packing.order, rows.start, kept.records, partials, tiles,
+        *rules.finer(p), *kept[:5], *scores[:3], block, channels, num_warps=min(max(block // 256, 4), 16),
     )  # fmt: skip

@@ -1,9 +1,4 @@
-"""The constants of the method, which the back ends share, and what the forward pass keeps."""
-
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
+"""The constants of the method, which the back ends share."""
 
 from workbench.kernels.logp.problem import Problem
 
@@ -15,7 +10,10 @@ COMMON = 32  # the first 1 / COMMON of a vocabulary holds the frequent tokens
 HIDDEN_TOP = 384.0  # what a row's largest value is scaled to
 LARGEST = 448.0  # in e4m3
 GOLDEN = 0.6180339887  # its multiples spread evenly, however many are taken
-STEPS = 12  # in a bit of a saved logit. 255 stands for any that is lower
+STEP = 0.8  # bits between the levels of a saved logit. A finer one would reach less far, which costs more
+STEP_BIAS = (
+    0.023  # in steps: what that rounding adds to a mass on average, by log2(sinh(a) / a) with a = STEP ln(2) / 2
+)
 LEAN = 4 / 3  # the most that a token's gradient is corrected by: see head.py
 MASKED = -1e30  # stands for -inf where that would make a NaN
 
@@ -46,14 +44,7 @@ SCREENED, ONLY_LOGP, EXACT = range(3)
 # and the row's packed position, as an integer.
 SUMMARY = 8
 VERDICT, COUNT, CEILING, TOTAL, MOMENT, POSITION = range(6)
-
-
-class Kept(NamedTuple):
-    """By row. The target comes first."""
-
-    tokens: Tensor  # [rows, CAPACITY], int32
-    logits: Tensor  # [rows, CAPACITY], exact and capped
-    summary: Tensor  # [rows, SUMMARY]
+RECORD, FRAME = 16, 5  # a row's floats in tiles.py, and a channel's in frame.py
 
 
 def finer(p: Problem) -> tuple[float, float]:
@@ -61,24 +52,3 @@ def finer(p: Problem) -> tuple[float, float]:
     if not (p.entropy or p.differentiable or p.group is not None):
         return 0.0, LIMIT
     return 2.0 if p.entropy else 1.0, FINER_LIMIT
-
-
-def _sizes(p: Problem) -> list[int]:
-    return [*(p.rows * size for size in (CAPACITY, CAPACITY, SUMMARY)), -(-p.vocab // (PARTS * 16)) * PARTS * 16]
-
-
-def listed_elements(p: Problem) -> int:
-    """The PyTorch back end keeps only a threshold."""
-    return p.rows if p.backend == "torch" else sum(_sizes(p))
-
-
-def kept_views(p: Problem, kept: Tensor | None) -> Kept:
-    assert kept is not None
-    tokens, logits, summary, _ = kept[: listed_elements(p)].split(_sizes(p))
-    return Kept(tokens.view(torch.int32).view(p.rows, -1), logits.view(p.rows, -1), summary.view(p.rows, -1))
-
-
-def token_scales(p: Problem, kept: Tensor | None) -> Tensor:
-    """By part: what undoes each token's lean and its tile's gain, in its gradient. They follow `Kept`."""
-    assert kept is not None
-    return kept[: listed_elements(p)].split(_sizes(p))[-1].view(PARTS, -1)

@@ -3,7 +3,7 @@
 A logit is `cap(sum * GAIN * the tile's gain + OFFSET + ALONG * term + bias)`, with the fields of its row's record.
 - `partials` gets, for each row and tile: the two highest logits, with their columns in their last 8 bits, and the total
   and moment of all against the first. The target stays out, and goes to the record's PICKED.
-  `out` then gets the logits of as many tiles as it holds, as saved.py reads them.
+  `out` and `tops` then get the logits of as many tiles as they hold, as saved.py reads them.
 - Otherwise, with x = (z - ORIGIN) * SCALE, `out` gets 2^x (CONSTANT + SLOPE x) times the cap's slope and the gain.
 Every buffer is padded to whole tiles and blocks of ROWS, and what lies in the padding may be anything.
 """
@@ -23,13 +23,13 @@ from workbench.kernels.logp.screened import rules
 from workbench.kernels.logp.screened.product import Product
 from workbench.kernels.logp.workspace import ROWS, round_up
 
-PARTS, GOLDEN, LARGEST = map(tl.constexpr, (rules.PARTS, rules.GOLDEN, rules.LARGEST))
+LARGEST = tl.constexpr(rules.LARGEST)
 LINE = 128  # bytes
-RECORD = tl.constexpr(16)  # floats a row: `Row` in csrc/screened_tiles.cu
+RECORD = tl.constexpr(rules.RECORD)  # `Row` in csrc/screened_tiles.cu
 GAIN, OFFSET, ALONG, SCALE, ORIGIN, CONSTANT, SLOPE, TARGET, PICKED = map(tl.constexpr, range(9))
-# Beyond the job's: the standard error of a usual logit and of the worst; the factor that the stored gradient lacks,
-# and that gradient's sum; the count of heavy tokens.
-USUAL, WORST, FACTOR, TAIL, HEAVY = map(tl.constexpr, range(9, 14))
+# Beyond the job's: the standard error of a usual logit and of the worst; the sum of the stored gradient; and the
+# row's packed position in the forward pass, as an integer.
+USUAL, WORST, TAIL, SOURCE = map(tl.constexpr, range(9, 13))
 
 
 class Head(NamedTuple):
@@ -51,13 +51,24 @@ class Job(NamedTuple):
     part_tiles: int  # that meet one copy of the hidden states
     softcap: float | None
     entropy: bool
-    out: Tensor  # [padded rows, tiles * width]
+    out: Tensor  # [padded rows, tiles * width], or `Kept.codes`
     first_tile: int = 0
     partials: Tensor | None = None  # [padded rows, all tiles, 4]
+    tops: Tensor | None = None
 
     @property
     def padded_rows(self) -> int:
         return round_up(self.rows, ROWS)
+
+    @property
+    def reduced_tiles(self) -> tuple[int, int]:
+        """Those of `partials`, and of `tops`."""
+        return (0, 0) if self.partials is None or self.tops is None else (self.partials.shape[1], self.tops.shape[1])
+
+    @property
+    def pitch(self) -> int:
+        """Of the gradient."""
+        return self.out.stride(0) if self.partials is None else 0
 
     @property
     def bias(self) -> bool:
@@ -76,18 +87,13 @@ def backend_named(name: str) -> Backend:
     return backends.module("logp.screened.hopper" if name == "hopper" else "logp.screened.portable")  # type: ignore[return-value]
 
 
-def tiles_a_part(vocab: int, width: int) -> int:
-    return -(-vocab // (rules.PARTS * width))
+def pieces(whole: range, size: int) -> list[range]:
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
 def native(x: Tensor) -> bool:
     """Whether its device converts to e4m3."""
     return card(x.device)[0] == "e4m3"
-
-
-def warps_for(channels: int) -> int:
-    """They share a row, 16 channels a thread, so that a sum over rows never leaves the thread."""
-    return min(max(channels // 512, 1), 16)
 
 
 def empty_codes(like: Tensor, rows: int, columns: int) -> Tensor:
@@ -96,32 +102,6 @@ def empty_codes(like: Tensor, rows: int, columns: int) -> Tensor:
 
 
 @triton.jit
-def token_at(tile: Val, column: Val, part_tiles: Val) -> Val:
-    """A part's tiles follow one another, and take its tokens in turn. So frequent tokens and runs of similar ones lie
-    apart, and a tile's best two cover nearly all that matter."""
-    return (column * part_tiles + tile % part_tiles) * PARTS + tile // part_tiles
-
-
-@triton.jit
-def place_of(token: Val, part_tiles: Val) -> tuple[Val, Val]:
-    """Its tile and column."""
-    return token % PARTS * part_tiles + token // PARTS % part_tiles, token // PARTS // part_tiles
-
-
-@triton.jit
 def saturated(x: Val, NATIVE: tl.constexpr) -> Val:
     """The nearest e4m3's byte. The hardware's conversion saturates by itself."""
     return encode_e4m3(x if NATIVE else tl.minimum(tl.maximum(x, -LARGEST), LARGEST), NATIVE)
-
-
-@triton.jit
-def gain_of(tile: Val) -> Val:
-    """What a tile of the head is divided by: between 1 and 2, and far from that of any tile near by."""
-    turns = (tile % 4181) * GOLDEN
-    return tl.exp2(turns - tl.floor(turns))
-
-
-@triton.jit
-def token_slot(column: Val) -> Val:
-    """Where a token lies in its operand, so that WGMMA gives a lane 16 adjacent ones."""
-    return column & ~62 | (column & 14) << 2 | (column & 48) >> 3
