@@ -54,10 +54,8 @@ def run_here(half: str, p: Problem, *arguments: object) -> None:
 
 
 def empty_scores(p: Problem) -> Scores:
-    logp, kept = (
-        torch.empty_like(p.target, dtype=torch.float32),
-        (screened_elements if p.screened else kept_elements)(p),
-    )
+    logp = torch.empty_like(p.target, dtype=torch.float32)
+    kept = screened_elements(p) if p.screened else kept_elements(p)
     return Scores(
         logp,
         torch.empty_like(logp) if p.entropy else None,

@@ -155,7 +155,9 @@ def forward(p: Problem, scores: Scores) -> None:
         for some in (slice(start, start + step) for start in range(0, len(rows.place), step)):
             slab = _Slab(o, rows, some)
             first = slab.descend(slab.aim.minimum(slab.reach), rules.LIMIT, entropy=False)
-            last = slab.descend(first.minimum(slab.aim - finer * slab.temperature), limit, p.entropy)
+            last = (
+                slab.descend(first.minimum(slab.aim - finer * slab.temperature), limit, p.entropy) if finer else first
+            )
             scores.kept[rows.place[some]], screened = last[:, 0], first[:, 0].isfinite()
             passed.append((rows.place[some][screened], slab.logp(first)[screened, 0]))
         chunked.forward(p, scores, functools.partial(_screened_chunks, o, scores.kept))

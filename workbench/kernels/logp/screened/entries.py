@@ -23,7 +23,8 @@ from workbench.kernels.logp.screened.tiles import RECORD, Job, native
 from workbench.kernels.logp.softmax import exponential, row_gradient, through_cap
 
 LIGHT = tl.constexpr(rules.LARGEST / rules.LEAN / 2)  # which leaves room for a tile's gain
-STORED = tl.constexpr(LIGHT.value / 4)  # what a row's highest gradient in the tail is stored as
+# What a row's highest gradient in the tail is stored as. Half of it saves 2% of the time, and adds 10% to the error.
+STORED = tl.constexpr(LIGHT.value / 4)
 BLOCK = tl.constexpr(64)
 
 

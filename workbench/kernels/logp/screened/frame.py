@@ -18,7 +18,6 @@ from workbench.kernels.launch import INTERPRETED, Int, Ptr, Val, kernel, shared_
 from workbench.kernels.logp.problem import Problem
 from workbench.kernels.logp.rows import Packing, addressing, load_rows
 from workbench.kernels.logp.screened import rules
-from workbench.kernels.logp.screened.tiles import native
 from workbench.kernels.logp.softmax import LN2, row_offset
 
 # Its rows. PEAK is the largest size in each channel of the rounded head so far. BATCH is the mean of the hidden
@@ -83,16 +82,13 @@ class Walk(NamedTuple):
     resident_warps: int  # a multiprocessor
     stages: int
 
-    def launch(self, matrix: Tensor, steps: int, rows: int = 1) -> tuple[tuple[int], int, int, dict[str, int]]:
-        """The grid, the channels' block, the stages and the options, for steps of so many `rows`."""
+    def launch(self, matrix: Tensor, steps: int, rows: int = 1) -> tuple[tuple[int], int, int, int]:
+        """The grid, the channels' block, the stages and the warps, for steps of so many `rows`."""
         block = triton.next_power_of_2(matrix.shape[-1])
         warps = min(max(block // (32 * self.channels), 1), 16)
         cores = backends.multiprocessors(matrix.device.index) if matrix.is_cuda else 1
         stages = min(_fitting_stages(matrix.device, rows * block * matrix.itemsize), self.stages)
-        resident, options = max(self.resident_warps // warps, 1), {"num_warps": warps}
-        if native(matrix):  # only NVIDIA's compiler takes it
-            options["maxnreg"] = min(2048 // (resident * warps) // 8 * 8, 255)
-        return (min(steps, resident * cores),), block, stages, options
+        return (min(steps, max(self.resident_warps // warps, 1) * cores),), block, stages, warps
 
 
 def find_frame(p: Problem, packing: Packing, frame: Tensor) -> None:

@@ -22,7 +22,7 @@ from workbench.kernels.logp.screened.layout import PARTS, gain_of, token_at, tok
 from workbench.kernels.logp.screened.tiles import Head, saturated
 
 MASKED, LEAN = tl.constexpr(rules.MASKED), tl.constexpr(rules.LEAN)
-PLAIN, WITH_LEAN = (Walk(16, 8, 4), 4), (Walk(16, 8, 4), 4)  # and the tokens of a step
+ROUNDING = Walk(16, 8, 4)
 
 
 @triton.jit
@@ -95,13 +95,12 @@ def round_head(
     frame, with_whole = kept.frame, len(whole) > 0
     count = (with_codes or with_whole) * len(parts) * kept.part_tiles
     block = triton.next_power_of_2(frame.shape[1])
-    walk, rows = WITH_LEAN if forward and p.differentiable else PLAIN
-    rows = min(max(2048 // block, rows), max(16_384 // block, 1), 64)
-    grid, _, stages, options = walk.launch(p.weight, count * width // rows, rows)
+    rows = min(max(2048 // block, 4), max(16_384 // block, 1), 64)
+    grid, _, stages, warps = ROUNDING.launch(p.weight, count * width // rows, rows)
     _round_head[grid](
         p.weight, *p.weight.stride(), p.vocab, frame.shape[1], p.bias, 1 if p.bias is None else p.bias.stride(0), frame,
         parts.start * kept.part_tiles, count, kept.part_tiles, kept.head.stride(0), *head, head.terms.stride(0),
         int(with_codes), whole if not forward or may_save(p) else None, int(with_whole),
         kept.scales if forward and p.differentiable else None, forward, p.softcap is None, width, rows, block, stages,
-        tiles.native(frame), **options,
+        tiles.native(frame), num_warps=warps,
     )  # fmt: skip

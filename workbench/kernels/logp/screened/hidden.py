@@ -20,7 +20,7 @@ from workbench.kernels.logp.screened.tiles import RECORD, Job, native
 from workbench.kernels.logp.softmax import row_offset
 
 NOISE, HIDDEN_TOP, LARGEST = map(tl.constexpr, (rules.NOISE, rules.HIDDEN_TOP, rules.LARGEST))
-DESCRIBING, ROUNDING = Walk(32, 12, 7), Walk(32, 8, 5)
+DESCRIBING, ROUNDING = Walk(32, 12, 7), Walk(32, 8, 4)
 assert rules.PARTS == 8, "a copy's dither takes three bits"
 
 
@@ -82,18 +82,18 @@ def _round_hidden(
 
 def describe(p: Problem, packing: Packing, kept: Kept) -> None:
     """Writes the rows' records, but for their WORST."""
-    grid, block, stages, options = DESCRIBING.launch(p.x, p.rows)
+    grid, block, stages, warps = DESCRIBING.launch(p.x, p.rows)
     _describe_hidden[grid](
         *addressing(p.x), p.x.shape[-1], *packing, kept.frame, kept.part_tiles, kept.records, block, stages,
-        **options,
+        num_warps=warps,
     )  # fmt: skip
 
 
 def round_hidden(p: Problem, packing: Packing, frame: Tensor, job: Job, parts: range, judged: bool = False) -> None:
     """Writes a copy of the job's rows for each of the `parts`. If `judged`, their WORST too, from the peaks."""
-    grid, block, stages, options = ROUNDING.launch(p.x, job.rows)
+    grid, block, stages, warps = ROUNDING.launch(p.x, job.rows)
     _round_hidden[grid](
         *addressing(p.x), frame.shape[1], *packing[:2], job.first, job.rows, frame, job.records, parts.start,
         len(parts), job.hidden, job.hidden.stride(0), job.padded_rows, int(judged), block, stages, native(frame),
-        **options,
+        num_warps=warps,
     )  # fmt: skip
