@@ -61,3 +61,4 @@ def test_the_target_counts_only_peers_of_our_memory_or_accuracy():
         "the portable path's time over ours 1 1.60 1.60 ≤ 1.5 MISSED",
     ]
     assert lines[-1] == "logp:0 0.250 large and rough rows 1"
+    assert "no peer has either" in findings.summary({"device": {"type": "cuda"}, "rows": rows[:4]}).text

@@ -86,6 +86,8 @@ def _summary(op: str, every: dict[str, Race], on_gpu: bool) -> list[list[str]]:
         _line("time at ten times the rows", time, max, MOST_GROWTH if on_gpu else None),
         _line("memory at ten times the rows", memory, max, MOST_GROWTH if on_gpu else None),
     ]
+    if speedups(_replayed) and not lines[0]:
+        lines[0] = ["in a graph, over peers of our memory or accuracy", "no peer has either"]
     return [[op], *filter(None, lines)]
 
 
