@@ -30,4 +30,5 @@ def main(namespace, *arguments):
         check(*arguments)
     dist.barrier()
     dist.destroy_process_group()
-    print("all passed")
+    print("all passed", flush=True)
+    os._exit(0)  # a thread of gloo's can abort the process while the interpreter shuts down

@@ -42,6 +42,7 @@ def screened(rows, dtype, every_option):
     options = {"bias": bias, "temperature": torch.ones(rows), "softcap": 30.0, "entropy": True} if every_option else {}
     Copies.integers = lambda _: [13 * rows, rows // 4]  # no kernel has counted
     options |= {"precision": "screened", "backend": "triton"}
+    wb.linear_logp(hidden, weight, target, workspace=0, **options)  # a small workspace has a forward kernel of its own
     # Room for all that can be saved, or some; then for none; then for so few rows that the slabs are summed in fp32.
     workspace = {700: DEFAULT + 1, 2048: 0}.get(rows, DEFAULT + 2_000_000)
     result = wb.linear_logp(hidden, weight, target, workspace=workspace, **options)
