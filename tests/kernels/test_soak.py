@@ -14,6 +14,7 @@ import triton
 from tests.kernels.guards import Guarded
 from tests.kernels.paths import GPU
 from workbench.kernels import jit
+from workbench.measure.timers import synchronize
 from workbench.measure.trial import tensors
 from workbench.studies.sweep.cases import Limits, drawn
 from workbench.studies.sweep.races import OPS
@@ -70,12 +71,11 @@ def test_no_bit_changes_and_no_memory_grows(name, backend, calls):
             return bits(name, cases[index], backend, guard.copies(inputs[index])), guard.touched()
 
     def memory():
-        return (
-            torch.cuda.synchronize() or torch.cuda.memory_allocated()
-        ) if GPU else 0, psutil.Process().memory_info().rss
+        synchronize(torch.device(DEVICE))
+        return torch.cuda.memory_allocated() if GPU else 0, psutil.Process().memory_info().rss
 
     expected = [bits(name, case, backend, Guarded(DEVICE).copies(x)) for case, x in zip(cases, inputs, strict=True)]
-    memory()
+    synchronize(torch.device(DEVICE))  # the two streams read these
     for call in range(calls):
         if call == calls // 5:
             allocated, resident = memory()

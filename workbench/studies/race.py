@@ -18,7 +18,7 @@ from workbench.measure.trial import tensors
 from workbench.report import plots, record, tables
 from workbench.report.text import Shown, paragraph
 from workbench.studies import live
-from workbench.studies.run import Run
+from workbench.studies.run import EVERY_KERNEL, Run
 
 Count = float | Mapping[Any, float] | Callable[..., float] | None
 
@@ -162,9 +162,7 @@ def race(
         tolerance=None if atol is None and rtol is None else (atol or 0, rtol or 0),
     )
     options = {"atol": atol, "rtol": rtol, "timer": timer, "cold": cold, "load": load}
-    run = Run(
-        name, Settings(device, timer, cold, load, seconds, timeout=timeout), isolate, options, ("**/*.py", "csrc/*")
-    )
+    run = Run(name, Settings(device, timer, cold, load, seconds, timeout=timeout), isolate, options, EVERY_KERNEL)
     try:
         if flops is not None or bytes is not None:
             run.measure_ceilings()

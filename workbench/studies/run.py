@@ -18,6 +18,7 @@ from workbench.report.text import Shown, heading, paragraph
 from workbench.studies import live, provenance
 
 MAX_CASES = 500
+EVERY_KERNEL = "**/*.py", "csrc/*"  # the files of a run that may call any of them
 
 
 def _check(study: Study, contenders: Mapping[str, Contender]) -> None:

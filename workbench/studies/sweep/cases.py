@@ -43,6 +43,7 @@ class Op(NamedTuple):
     peers: Callable[[Case, bool], Mapping[str, Contender]]  # on a GPU or not. The first is the baseline
     reference: Callable[..., Any] | None = None  # takes the case and the inputs
     judge: Callable[[Case, tuple[Any, ...]], Judge] | None = None
+    writes: Callable[[Case], Sequence[int]] = lambda case: ()  # as a study's
 
 
 def drawn(name: str, op: Op, count: int, seed: int, limits: Limits) -> list[Case]:

@@ -71,14 +71,19 @@ def _summary(op: str, every: dict[str, Race], on_gpu: bool) -> list[list[str]]:
     usual, tenfold = (ok_row(every.get(f"{op}:{name}", {"rows": {}}), OURS) for name in (USUAL, TENFOLD))
     time, memory = ([tenfold[key] / usual[key]] if usual and tenfold and usual[key] else [] for key in ("ms", "mib"))
 
-    def speedups(*arguments: object, **options: bool) -> list[float]:
-        return [gap.speedup for gap in _gaps(races, *arguments, **options)]  # type: ignore[arg-type]
-
+    kinds = (
+        _gaps(races, _replayed, fair=True),
+        _gaps(races, _replayed),
+        _gaps(races, _eager),
+        _gaps(races, _eager, COMPILED),
+    )
+    fair, replayed, eager, compiled = ([gap.speedup for gap in gaps] for gaps in kinds)
+    judged = "in a graph, over peers of our memory or accuracy"
     lines = [
-        _line("in a graph, over peers of our memory or accuracy", speedups(_replayed, fair=True), min, LEAST_SPEEDUP),
-        _line("in a graph, over all peers", speedups(_replayed), min),
-        _line("eager, over all peers", speedups(_eager), min),
-        _line("in torch.compile, over all peers", speedups(_eager, COMPILED), min),
+        [judged, "no peer has either"] if replayed and not fair else _line(judged, fair, min, LEAST_SPEEDUP),
+        _line("in a graph, over all peers", replayed, min),
+        _line("eager, over all peers", eager, min),
+        _line("in torch.compile, over all peers", compiled, min),
         _line("host µs, without gradients", host, max, HOST_US.get(op, 150)),
         _line(
             "the portable path's time over ours", portable, max, MOST_PORTABLE if op in WITH_PORTABLE_TARGET else None
@@ -86,8 +91,6 @@ def _summary(op: str, every: dict[str, Race], on_gpu: bool) -> list[list[str]]:
         _line("time at ten times the rows", time, max, MOST_GROWTH if on_gpu else None),
         _line("memory at ten times the rows", memory, max, MOST_GROWTH if on_gpu else None),
     ]
-    if speedups(_replayed) and not lines[0]:
-        lines[0] = ["in a graph, over peers of our memory or accuracy", "no peer has either"]
     return [[op], *filter(None, lines)]
 
 

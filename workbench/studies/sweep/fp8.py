@@ -62,14 +62,14 @@ def _in_bf16(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: to
     return (reference.dequantize(a, a_scales).bfloat16() @ reference.dequantize(b, b_scales).bfloat16().T).to(dtype)
 
 
-def _for_a_library(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> tuple[Tensor, ...]:
+def _for_a_library(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Whatever is not as they take it is copied in the call, as it is in ours."""
     b_scales = b_scales.float()
     return a.contiguous(), a_scales.float(), b, b_scales.T.contiguous().T if len(b_scales) == len(b) else b_scales
 
 
-def _cublas(*arguments: Any) -> Tensor:
-    return fp8_gemm.cublas(*_for_a_library(*arguments[:4]), arguments[4])  # type: ignore[call-arg, arg-type]
+def _cublas(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return fp8_gemm.cublas(*_for_a_library(a, a_scales, b, b_scales), dtype)
 
 
 def _deep_gemm(case: Case, *inputs: Tensor) -> Any:
@@ -107,4 +107,5 @@ FP8_GEMM = Op(
     _ours,
     _peers,
     functools.partial(_delivered, lambda *arguments: rounded(*arguments[:4])),
+    writes=lambda case: [4] if "accumulate" in case else [],
 )

@@ -12,7 +12,7 @@ from workbench.measure import machine
 from workbench.measure.study import Case, Contender, Judge, Settings, Study
 from workbench.report import record
 from workbench.studies import live
-from workbench.studies.run import Run
+from workbench.studies.run import EVERY_KERNEL, Run
 from workbench.studies.sweep import attention, cases, fp8, logp, sampling
 from workbench.studies.sweep.cases import Op
 
@@ -57,7 +57,7 @@ def _finite(case: Case, inputs: tuple[Any, ...]) -> Judge:
 
 def _entered(name: str, op: Op, case: Case, on_gpu: bool) -> tuple[Study, dict[str, Contender]]:
     ours = functools.partial(op.ours, case, None)
-    writes = [4] if "accumulate" in case else []
+    writes = op.writes(case)
     if name.endswith((USUAL, TENFOLD)):
         return Study(name, [case], op.inputs, None, OURS, writes=writes, judge=_finite), {OURS: ours}
     contenders: dict[str, Contender] = {**op.peers(case, on_gpu), OURS: ours}
@@ -73,7 +73,7 @@ def sweep(names: Sequence[str], count: int, seed: int, out: Path | None) -> reco
     settings = Settings(machine.default_device(), seconds=0.05, max_rounds=10, seed=seed)
     on_gpu = settings.device == "cuda"
     wanted, partial = chosen(names, count, seed, on_gpu), out and out.with_suffix(".failed" + out.suffix)
-    run = Run("sweep", settings, True, {"cases": count, "seed": seed}, ("**/*.py", "csrc/*"))
+    run = Run("sweep", settings, True, {"cases": count, "seed": seed}, EVERY_KERNEL)
     for name, case in live.progress(iter(wanted.items()), len(wanted), "sweep"):
         if partial is not None:
             record.write(run.record, partial)
