@@ -51,13 +51,14 @@ def screened(rows, dtype, every_option):
 
 def sampling(rows, dtype, every_option):
     hidden, weight, bias, logits = (torch.zeros(s, dtype=dtype) for s in ((rows, 64), (1001, 64), 1001, (rows, 1001)))
-    options = {"top_k": rows, "seed": rows**4, "offset": rows - 1, "backend": "triton"}
+    options = {"top_k": 2 + rows % 900, "seed": rows**4, "offset": rows - 1, "backend": "triton"}
     if every_option:
         options |= dict.fromkeys(
             ("top_k", "seed", "offset"), torch.ones(rows + 1, dtype=torch.int64)[rows % 2 :][:rows]
         )
         options |= dict.fromkeys(("temperature", "top_p", "min_p"), torch.ones(rows)) | {"support": rows}
     wb.sample(logits, **options)
+    wb.sample(torch.zeros(9001, rows + 1, dtype=dtype).T[:rows], **options)  # wide, and transposed
     read(logits)
     if not every_option:
         wb.linear_sample(hidden, weight, bias, softcap=30.0, **options)
@@ -76,6 +77,9 @@ def attention(rows, dtype, every_option):
     options = {"compressed": kv[: rows // 2 + 1], "ratio": 2, "position": 3 * rows, "window": 0}
     options |= {"indices": torch.zeros(rows, rows, dtype=torch.int64), "mask": torch.zeros(rows, rows // 2 + 1)}
     wb.prefill_attention(q, kv, torch.zeros(64), **options if every_option else {}, backend="triton")
+    few_heads = q[:, :8, : 512 if every_option else 72], kv[:, : 512 if every_option else 72], torch.zeros(8)
+    options = {"compressed": kv[: rows // 4], "ratio": 4, "position": rows} if every_option else {}
+    wb.prefill_attention(*few_heads, **options, backend="triton")
 
 
 def main(name, dtype, more_counts=0):

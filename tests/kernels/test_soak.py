@@ -89,10 +89,7 @@ def test_no_bit_changes_and_no_memory_grows(name, backend, calls):
 
 @pytest.mark.gpu
 @each_op
-def test_no_row_count_compiles(name, monkeypatch, request):
-    if name in ("linear_sample", "prefill_attention"):
-        reason = "a transposed input has the row count as a stride, whose alignment Triton compiles in"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_no_row_count_compiles(name, monkeypatch):
     compiled, cubin = [], jit.cached_cubin
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **what: compiled.append(what["fn"].name))
     monkeypatch.setattr(jit, "cached_cubin", lambda *what: compiled.append(what) or cubin(*what))

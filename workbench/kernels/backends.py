@@ -48,7 +48,7 @@ def choose(backend: str | None, device: torch.device, unfit: str | None) -> str:
 
 
 def on_device_of(x: Tensor) -> Any:
-    return torch.cuda._DeviceGuard(x.device.index if x.is_cuda else -1)
+    return torch.cuda._DeviceGuard(x.get_device() if x.is_cuda else -1)
 
 
 def needs_dispatcher(*tensors: Any) -> bool:

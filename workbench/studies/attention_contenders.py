@@ -106,7 +106,9 @@ class Flex:
                 return raw | (key < rows) & listed[token, key.clamp(max=rows)]
             return raw | (key < rows) & (key < (position + token + 1) // ratio) if rows else raw
 
-        return create_block_mask(sees, None, None, count, rows + len(p.kv), device, 64 if p.q.shape[2] > 256 else 128)
+        keys = rows + len(p.kv)
+        create = create_block_mask if count * keys < 1 << 30 else torch.compile(create_block_mask)  # for its memory
+        return create(sees, None, None, count, keys, device, 64 if p.q.shape[2] > 256 else 128)
 
     @staticmethod
     def attend(
@@ -138,4 +140,7 @@ class Flex:
             self.q, self.blocks = weakref.ref(q), self.block_mask(p)
         keys = kv if p.compressed is None else torch.cat([p.compressed, kv])
         tiles = FLEX_ON_HOPPER if backends.is_hopper(q.device) and q.itemsize == 2 else FLEX_ELSEWHERE
-        return self.compiled(q, keys, sinks, p.mask, self.blocks, tiles if q.shape[2] > 256 else None)  # type: ignore[no-any-return]
+        tiles = tiles if q.shape[2] > 256 else {}
+        if len(q) < 128 and (q.shape[1] > 64 or tiles):  # its kernel for decoding does not compile for these
+            tiles = tiles | {"FORCE_USE_FLEX_ATTENTION": True}
+        return self.compiled(q, keys, sinks, p.mask, self.blocks, tiles or None)  # type: ignore[no-any-return]

@@ -38,7 +38,7 @@ def stand_in(name: str, compiled: Callable[[Any], None]) -> None:
         return kernel
 
     triton.JITFunction.run = compile_only
-    CompiledKernel.__getitem__ = lambda kernel, grid: lambda *arguments, stream: None
+    CompiledKernel.run = lambda *arguments: None
     vars(backends).update(
         choose=lambda backend, device, unfit: backend,
         is_hopper=lambda device: name == "sm_90",

@@ -5,13 +5,24 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.kernels.paths import assert_within, bf16, fp16, fp32, param
+from tests.kernels.paths import Path, assert_within, bf16, fp16, fp32, param
 from workbench.kernels.sampling import philox, reference
 
+
+class ByTiles(Path):
+    """Triton takes even a narrow row as it takes a wide one: see conftest.py."""
+
+
+def by_tiles(device, dtype):
+    plain = param("triton", device, dtype)
+    return pytest.param(ByTiles(*plain.values[0]), marks=plain.marks, id=f"{plain.id}-by-tiles")
+
+
 GPU_PATHS = [param("hopper", "cuda", fp32), param("hopper", "cuda", bf16), param("triton", "cuda", bf16)]
-PATHS = [param("torch", "cpu", bf16), param("triton", "cpu", fp32), *GPU_PATHS]
+GPU_PATHS += [by_tiles("cuda", bf16)]
+PATHS = [param("torch", "cpu", bf16), param("triton", "cpu", fp32), by_tiles("cpu", fp32), *GPU_PATHS]
 OTHER_TYPES = [param("torch", "cpu", fp32), param("triton", "cpu", fp16), param("hopper", "cuda", fp16)]
-OTHER_TYPES += [param("triton", "cuda", fp32), param("torch", "cuda", fp16)]
+OTHER_TYPES += [param("triton", "cuda", fp32), param("torch", "cuda", fp16), by_tiles("cpu", fp16)]
 each_path = pytest.mark.parametrize("path", PATHS)
 each_type = pytest.mark.parametrize("path", PATHS + OTHER_TYPES)
 each_gpu_path = pytest.mark.parametrize("path", GPU_PATHS)

@@ -64,11 +64,13 @@ def checked(
         if position is None and history:
             raise ValueError(f"position must be given with compressed, since kv has {history} rows before q's first")
         _choice_of_rows(q, compressed, indices, mask)
-        if compressed.shape[0] == 0 or (indices is not None and indices.shape[1] == 0):
-            compressed = indices = mask = None
 
     window = _count("window", window, 0, " (all rows)") or LONGEST
     ratio = 1 if ratio is None else _count("ratio", ratio, 1)
+    if compressed is not None and (compressed.shape[0] == 0 or (indices is not None and indices.shape[1] == 0)):
+        # A row that no query reaches, so that a prompt's first tokens take the same kernel as the rest.
+        compressed, ratio = compressed.new_zeros(1, dim), 2 * LONGEST + 1
+        indices, mask = (None if x is None else x.new_zeros(tokens, 1) for x in (indices, mask))
     position = history if position is None else _count("position", position, history, " (the rows of kv before q's)")
     scale = dim**-0.5 if scale is None else expect.number("scale", scale, zero=True)
     return Problem(q, kv, sinks, compressed, indices, mask, window, ratio, position, scale)

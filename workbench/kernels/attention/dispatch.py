@@ -9,6 +9,7 @@ from workbench.kernels import backends
 from workbench.kernels.attention import reference
 from workbench.kernels.attention.problem import Problem
 
+FEW_HEADS = 16
 TENSORS = "Tensor q, Tensor kv, Tensor? sinks, Tensor? compressed, Tensor? indices, Tensor? mask"
 SCHEMA = f"({TENSORS}, SymInt window, SymInt ratio, SymInt position, float scale, str? backend) -> Tensor"
 
@@ -19,14 +20,22 @@ def _unfit_for_hopper(q: Tensor) -> str | None:
     return f"needs a D that 8 divides, got {q.shape[2]}" if q.shape[2] % 8 else None
 
 
+def _shares_keys(p: Problem) -> bool:
+    """Whether a tile should hold several queries. Never by the lengths, which would change a query's bits."""
+    _, heads, dim = p.q.shape
+    return p.indices is None and p.mask is None and (heads <= FEW_HEADS or (dim <= 128 and p.q.itemsize == 4))
+
+
 def _attend(p: Problem, backend: str | None) -> Tensor:
-    backend = backends.choose(backend, p.q.device, _unfit_for_hopper(p.q))
+    together = _shares_keys(p)
+    backend = backends.choose(backend or ("triton" if together else None), p.q.device, _unfit_for_hopper(p.q))
+    kernel = "hopper" if backend == "hopper" else "neighbours" if together else "portable"
     out = p.q.new_empty(p.q.shape)
     if out.numel() and backend == "torch":
         reference.attend(p, out)
     elif out.numel():
         with backends.on_device_of(out):
-            backends.module("attention.hopper" if backend == "hopper" else "attention.portable").attend(p, out)
+            backends.module(f"attention.{kernel}").attend(p, out)
     return out
 
 

@@ -12,7 +12,7 @@ class Problem(NamedTuple):
     q: Tensor
     kv: Tensor
     sinks: Tensor | None
-    compressed: Tensor | None  # None also where no query can see a row of it
+    compressed: Tensor | None  # never empty
     indices: Tensor | None
     mask: Tensor | None
     window: int  # `LONGEST` for all rows

@@ -44,3 +44,15 @@ def decode_e4m3(code: Val) -> Val:
 def halved_in_fnuz(code: Val) -> Val:
     """The byte of half the value in MI300's encoding. That has a bias larger by one, and NaN in the place of -0."""
     return tl.where(code & 0x7F == 0x7F, 0x80, tl.where(code == 0x80, 0, code)).to(tl.uint8)
+
+
+@triton.jit
+def operand(code: Val, ENCODING: tl.constexpr) -> Val:
+    """An e4m3 byte as a card's matrix units take it: see `card` in portable.py."""
+    if ENCODING == "e4m3":
+        x = code.to(tl.float8e4nv, bitcast=True)
+    elif ENCODING == "fnuz":
+        x = halved_in_fnuz(code).to(tl.float8e4b8, bitcast=True)
+    else:
+        x = decode_e4m3(code)
+    return x

@@ -8,9 +8,9 @@ import triton.language as tl
 
 from workbench.kernels.bands import tile_of_program
 from workbench.kernels.fp8 import problem
-from workbench.kernels.fp8.formats import decode_e4m3, decode_scale, halved_in_fnuz
+from workbench.kernels.fp8.formats import decode_scale, operand
 from workbench.kernels.fp8.problem import Product, as_bytes
-from workbench.kernels.launch import INTERPRETED, Int, Ptr, Val, kernel
+from workbench.kernels.launch import INTERPRETED, Int, Ptr, kernel
 
 GROUP = tl.constexpr(problem.GROUP)
 BAND = tl.constexpr(8)  # tiles of rows that stay in L2 while b streams past them
@@ -26,17 +26,6 @@ def card(device: torch.device) -> tuple[str, int]:
     if target.backend == "hip":
         return "fnuz" if target.arch == "gfx942" else "fp16", 2
     return "e4m3" if target.arch >= 89 else "fp16", 3
-
-
-@triton.jit
-def _operand(code: Val, ENCODING: tl.constexpr) -> Val:
-    if ENCODING == "e4m3":
-        x = code.to(tl.float8e4nv, bitcast=True)
-    elif ENCODING == "fnuz":
-        x = halved_in_fnuz(code).to(tl.float8e4b8, bitcast=True)
-    else:
-        x = decode_e4m3(code)
-    return x
 
 
 @kernel("m", "a_scales", "a_scales_row", "a_scales_group", "b_scales", "b_scales_row", "b_scales_group")
@@ -69,8 +58,8 @@ def _multiply(
     sums = tl.zeros((BM, BN), tl.float32)
     for group in range(tl.cdiv(depth, GROUP)):
         k = group * GROUP + tl.arange(0, GROUP)
-        x = _operand(tl.load(a + a_row[:, None] * a_pitch + k, k[None, :] < depth, 0), ENCODING)
-        y = _operand(tl.load(b + b_row[:, None] * b_pitch + k, k[None, :] < depth, 0), ENCODING)
+        x = operand(tl.load(a + a_row[:, None] * a_pitch + k, k[None, :] < depth, 0), ENCODING)
+        y = operand(tl.load(b + b_row[:, None] * b_pitch + k, k[None, :] < depth, 0), ENCODING)
         x_scale = decode_scale(tl.load(a_scales + a_row * a_scales_row + group * a_scales_group))
         y_scale = decode_scale(tl.load(b_scales + b_row // BLOCK_ROWS * b_scales_row + group * b_scales_group))
         sums += tl.dot(x, y.T) * x_scale[:, None] * y_scale[None, :]

@@ -11,18 +11,18 @@ from torch import Tensor
 from workbench.kernels import backends, expect
 from workbench.kernels.logp import spans
 from workbench.kernels.logp import workspace as budget
-from workbench.kernels.logp.problem import Problem
+from workbench.kernels.logp.problem import UNSORTED, Problem
 from workbench.kernels.logp.screened.rules import LARGEST_HEAD
 
 PRECISIONS = "exact", "screened"
 
 
-def _ascending(support: Tensor, target: Tensor) -> Tensor:
+def _support(support: Tensor, target: Tensor) -> Tensor:
     expect.tensor("support", support, expect.INTEGERS, target)
     if support.ndim == 0 or support.shape[:-1] != target.shape or support.shape[-1] == 0:
         expected = f"({''.join(f'{size}, ' for size in target.shape)}K) with K > 0, to match target"
         raise ValueError(f"support must have shape {expected}, got {tuple(support.shape)}")
-    return support.sort(-1).values.contiguous()
+    return (support.sort(-1).values if support.shape[-1] > UNSORTED else support).contiguous()
 
 
 def _fits_screening(weight: Tensor | None) -> bool:
@@ -78,7 +78,7 @@ def checked(
         bias,
         target.contiguous(),
         temperatures,
-        None if support is None else _ascending(support, target),
+        None if support is None else _support(support, target),
         table,
         expect.number("temperature", temperature, zero=True),
         None if softcap is None else expect.number("softcap", softcap, zero=False),
@@ -116,7 +116,7 @@ class HostCopy(Copies):
     """The values to check, copied ahead of the kernels."""
 
     def __init__(self, p: Problem) -> None:
-        ends = None if p.support is None else p.support[..., :: max(p.support.shape[-1] - 1, 1)]  # a row's extreme ids
+        ends = None if p.support is None else torch.stack(p.support.aminmax(dim=-1), -1)
         super().__init__(p.target, p.temperatures, ends, p.spans)
         self.target, self.temperatures, self.ends, self.spans = self.tensors
         self.vocab, self.ignore_index = p.vocab, p.ignore_index

@@ -37,13 +37,13 @@ def row_settings(p: Problem, vocab: int | Tensor) -> tuple[Tensor, Tensor, Tenso
     temperature = given.flatten().masked_fill(given.flatten() == 0, 1)
     live = (target != p.ignore_index) & (target >= 0) & (target < vocab) & (temperature > 0) & temperature.isfinite()
     if p.support is not None:
-        live &= ((p.support[..., 0] >= -1) & (p.support[..., -1] < vocab)).flatten()
+        live &= ((p.support >= -1) & (p.support < vocab)).all(-1).flatten()
     return live, target, temperature
 
 
 def live_rows(p: Problem) -> Rows:
     live, target, temperature = row_settings(p, p.vocab)
-    support = None if p.support is None else p.support.view(p.rows, -1).long()
+    support = None if p.support is None else p.support.view(p.rows, -1).long().sort().values
     if support is not None:
         support = torch.cat([support[:, :1], support[:, 1:].masked_fill(support.diff() == 0, -1)], 1)
     place = live.nonzero()[:, 0]

@@ -9,18 +9,26 @@ from torch import Tensor
 
 from workbench.kernels import backends
 from workbench.kernels.logp import ranks
-from workbench.kernels.logp.problem import STATS, Gradients, Problem, Scores, Upstream
+from workbench.kernels.logp.problem import STATS, Gradients, Problem, Scores, Upstream, in_whole_rows
 from workbench.kernels.logp.screened.kept import elements as screened_elements
 from workbench.kernels.logp.workspace import kept_elements
 
+LARGEST_COPY = 256 << 20  # bytes of a head
 
-def unfit_for_tma(matrix: Tensor) -> str | None:
-    if matrix.dtype == torch.float32:
+
+def unfit_for_hopper(weight: Tensor) -> str | None:
+    if weight.dtype == torch.float32:
         return "needs bf16 or fp16, got torch.float32"
-    pitch, step = matrix.stride()
-    if step != 1 or pitch % 8 or pitch < matrix.shape[1] or matrix.data_ptr() % 16:
-        return f"needs each row of weight contiguous and on a 16-byte boundary, got strides {(pitch, step)}"
+    if weight.nbytes > LARGEST_COPY and not in_whole_rows(weight):
+        return (
+            f"needs each row of so large a weight contiguous and on a 16-byte boundary, got strides {weight.stride()}"
+        )
     return None
+
+
+def aligned(backend: str, weight: Tensor) -> Tensor:
+    """The head itself, or a copy if the Hopper kernel cannot read it."""
+    return weight if backend != "hopper" or in_whole_rows(weight) else backends.module("logp.rows").padded_copy(weight)
 
 
 def tile_backend(backend: str) -> ModuleType:
@@ -37,16 +45,18 @@ def _run(half: str, p: Problem, *arguments: object) -> None:
 
 def run_here(half: str, p: Problem, *arguments: object) -> None:
     """A pass over this rank's rows of the head alone."""
-    backend = backends.choose(p.backend, p.x.device, None if p.weight is None else unfit_for_tma(p.weight))
+    backend = backends.choose(p.backend, p.x.device, None if p.weight is None else unfit_for_hopper(p.weight))
     if p.rows == 0:
         return
     with backends.on_device_of(p.x):
+        if p.weight is not None and p.support is None and (weight := aligned(backend, p.weight)) is not p.weight:
+            p = p._replace(weight=weight)
         if backend == "torch":
             getattr(backends.module("logp.screened.chunked" if p.screened else "logp.chunked"), half)(p, *arguments)
         elif p.screened:
             getattr(backends.module(f"logp.screened.{half}"), half)(backend, p, *arguments)
         elif p.support is not None:
-            getattr(backends.module(f"logp.support_{half}"), half)(tile_backend(backend), p, *arguments)
+            getattr(backends.module(f"logp.support_{half}"), half)(p, *arguments)
         elif p.weight is None:  # memory bounds it, so Triton is the tuned path on Hopper too
             getattr(backends.module("logp.from_logits"), half)(p, *arguments)
         else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.kernels import backends, jit
-from workbench.kernels.logp.tiles import Job
+from workbench.kernels.logp.tiles import Job, lost_share
 
 BM, BN, STAGES = 128, 192, 5
 THREADS = 384
@@ -60,12 +60,6 @@ def tile_columns(weight: Tensor) -> int:
     return BN
 
 
-def lost_share(depth: int) -> float:
-    """WGMMA truncates where IEEE rounds: each step of 16 pulls a partial sum a fraction of an ulp towards 0. Over
-    Gaussian operands that comes to 1.6e-8 of the final sum a step. Giving it back removes most of the error."""
-    return depth / 16 * 1.6e-8
-
-
 def run(job: Job) -> None:
     kernel = _kernel(
         job.hidden.device.index,
@@ -94,7 +88,7 @@ def run(job: Job) -> None:
         plan.band,
         job.pitch,
         job.softcap or 1.0,
-        lost_share(depth),
+        lost_share(job.weight),
     )
     out = jit.NO_TENSOR_MAP if job.out is None or stored == 0 else jit.tensor_map(job.out, 16)
     kernel.launch(plan.blocks, plan.cluster, (*plan.maps(job.hidden, job.weight), out), arguments)

@@ -11,7 +11,7 @@ from workbench.kernels import launch
 from workbench.kernels.bands import tile_of_program
 from workbench.kernels.launch import INTERPRETED, Int, Ptr, Val, kernel
 from workbench.kernels.logp.softmax import LARGEST, exponential, soft_cap, through_cap
-from workbench.kernels.logp.tiles import Job
+from workbench.kernels.logp.tiles import Job, head_arguments
 
 BAND = tl.constexpr(16)  # row blocks that walk the vocabulary together, so that they share its tiles in L2
 
@@ -31,7 +31,7 @@ def _tile(dtype: torch.dtype, device: torch.device) -> Tile:
         return Tile(64, 256, 64, 4, 1)
     shared_kib = launch.shared_kib(device)
     if dtype == torch.float32:
-        return Tile(128, 128, 16, 8, 2)
+        return Tile(128, 128, 32, 8, 2) if shared_kib >= 160 else Tile(128, 128, 16, 8, 2)
     if shared_kib >= 160:
         return Tile(128, 256, 64, 8, 3)
     return Tile(128, 128, 32, 8, 4 if shared_kib > 64 else 2)
@@ -39,13 +39,14 @@ def _tile(dtype: torch.dtype, device: torch.device) -> Tile:
 
 @kernel("first", "rows", "start", "columns", "stored")
 def _tiles(
-    hidden: Ptr, hidden_pitch: Int, weight: Ptr, weight_pitch: Int, weight_step: Int, depth: Int, bias: Ptr | None,
-    softcap: Val | None, count: Ptr, targets: Ptr, scales: Ptr, first: Int, rows: Int, start: Int, columns: Int,
-    partials: Ptr | None, partials_pitch: Int, picked: Ptr | None, out: Ptr | None, out_pitch: Int, stored: Int,
-    origins: Ptr | None, constants: Ptr | None, slopes: Ptr | None, logits: Ptr | None, ENTROPY: tl.constexpr,
-    PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    hidden: Ptr, hidden_pitch: Int, weight: Ptr, token_stride: Int, channel_stride: Int, depth: Int,
+    WHOLE: tl.constexpr, lost: Val, bias: Ptr | None, softcap: Val | None, count: Ptr, targets: Ptr, scales: Ptr,
+    first: Int, rows: Int, start: Int, columns: Int, partials: Ptr | None, partials_pitch: Int, picked: Ptr | None,
+    out: Ptr | None, out_pitch: Int, stored: Int, origins: Ptr | None, constants: Ptr | None, slopes: Ptr | None,
+    logits: Ptr | None, ENTROPY: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    tiles = tl.cdiv(columns, BN)
+    tiles, depth = tl.cdiv(columns, BN), depth // WHOLE * WHOLE
     block, tile = tile_of_program(tl.cdiv(rows, BM), tiles, BAND)
     scored = tl.minimum(tl.load(count) - first, rows)
     if block * BM >= scored:
@@ -54,13 +55,14 @@ def _tiles(
     # Past the edges, the last row and token are read again: cheaper than masks, and dropped below.
     a = hidden + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * hidden_pitch + k[None, :]
     token = (start + tl.minimum(column, columns - 1)).to(tl.int64)
-    b = weight + token[None, :] * weight_pitch + k.to(tl.int64)[:, None] * weight_step
+    b = weight + tl.multiple_of(token * token_stride, WHOLE)[None, :] + k.to(tl.int64)[:, None] * channel_stride
     z = tl.zeros((BM, BN), tl.float32)
     for done in range(0, depth, BK):
         inside = k < depth - done
         z = tl.dot(tl.load(a, inside[None, :], 0.0), tl.load(b, inside[:, None], 0.0), z, input_precision=PRECISION)
         a += BK
-        b += tl.cast(weight_step, tl.int64) * BK
+        b += tl.cast(channel_stride, tl.int64) * BK
+    z = tl.fma(z, lost, z)
     if bias is not None:
         z += tl.load(bias + start + column)[None, :]
     z = soft_cap(z, softcap)
@@ -104,17 +106,12 @@ def tile_columns(weight: Tensor) -> int:
     return _tile(weight.dtype, weight.device).columns
 
 
-def lost_share(depth: int) -> float:
-    """How another card's matrix units round has not been measured."""
-    return 0.0
-
-
 def run(job: Job) -> None:
     tile = _tile(job.weight.dtype, job.weight.device)
-    rows, depth = job.hidden.shape
+    rows = job.hidden.shape[0]
     count, _, target, scale = job.packing
     _tiles[(-(-rows // tile.rows) * -(-job.columns // tile.columns),)](
-        job.hidden, job.hidden.stride(0), job.weight, *job.weight.stride(), depth, job.bias, job.softcap,
+        job.hidden, job.hidden.stride(0), *head_arguments(job.weight), job.bias, job.softcap,
         count, target, scale, job.first, rows, job.start, job.columns,
         job.partials, job.pitch, job.picked,
         job.out, *((0, 0) if job.out is None else (job.out.stride(0), job.out.shape[1])),

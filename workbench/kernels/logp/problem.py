@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 LOWEST = torch.finfo(torch.float32).min
+UNSORTED = 512  # ids of a support that a program compares itself
 STATS = 8  # floats a row that the forward pass leaves for the backward pass
 # The highest logit; the log of the sum of exponentials below it; the target's logit; 1 - p; the entropy; the origin of
 # the kept exponentials less TOP, in bits; and with a split head, the target's logit on whichever rank has it.
@@ -18,7 +19,7 @@ class Problem(NamedTuple):
     bias: Tensor | None  # [V]
     target: Tensor  # [...], contiguous
     temperatures: Tensor | None  # [...], contiguous fp32; replaces `temperature`
-    support: Tensor | None  # [..., K], contiguous, each row in ascending order
+    support: Tensor | None  # [..., K], contiguous. Each row is in ascending order if K is above UNSORTED
     spans: Tensor | None  # where the head is split: see spans.py. `weight` and `bias` are then this rank's rows
     temperature: float
     softcap: float | None
@@ -59,6 +60,12 @@ class Gradients(NamedTuple):
     x: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
+
+
+def in_whole_rows(matrix: Tensor) -> bool:
+    """Whether TMA can read it: its rows are contiguous, apart, and on 16-byte boundaries."""
+    pitch, step = matrix.stride()
+    return step == 1 and pitch >= matrix.shape[1] and (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0
 
 
 def as_rows(x: Tensor) -> Tensor:

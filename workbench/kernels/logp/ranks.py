@@ -51,7 +51,7 @@ def _part(p: Problem) -> _Part:
 
     own = local(target)
     stand_in = own.clamp(min=0).where(live & (size > 0), SKIPPED).view(p.target.shape)
-    support = None if p.support is None else local(p.support).sort(-1).values
+    support = None if p.support is None else local(p.support).sort(-1).values  # the padding has moved
     problem = p._replace(target=stand_in, ignore_index=SKIPPED, support=support)
     return _Part(group, problem, live, live & (own >= 0), temperature)
 

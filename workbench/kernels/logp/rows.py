@@ -4,6 +4,7 @@ Here and in the passes, what follows from the row count (such as whether anythin
 never a constexpr or a None: a new row count must not compile a new kernel.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -30,9 +31,10 @@ class Packing(NamedTuple):
 
 def addressing(x: Tensor) -> tuple[Tensor, int, int, int, int, int]:
     """The arguments by which a kernel finds the rows of `x`: see `row_offset`."""
-    rows = as_rows(x)
-    outer_stride, inner_stride, step = rows.stride()
-    return rows, rows.shape[1], outer_stride, inner_stride, step, 1 if outer_stride % 8 or inner_stride % 8 else 8
+    rows = x if x.ndim == 2 else as_rows(x)
+    outer_stride, inner_stride, step = (0, *rows.stride())[-3:]
+    align = 1 if step != 1 else math.gcd(outer_stride, inner_stride, 8)
+    return rows, rows.shape[-2], outer_stride, inner_stride, step, align
 
 
 def row_grid(rows: int, depth: int) -> tuple[int, int]:
@@ -41,7 +43,8 @@ def row_grid(rows: int, depth: int) -> tuple[int, int]:
 
 def padded(like: Tensor, rows: int, columns: int) -> Tensor:
     pitch = round_up(columns, LINE)
-    return like.new_empty(rows * pitch).as_strided((rows, columns), (pitch, 1))
+    whole = like.new_empty((rows, pitch))
+    return whole if pitch == columns else whole[:, :columns]
 
 
 @triton.jit
@@ -89,6 +92,21 @@ def _gather(
     values = load_rows(hidden, offset, column, step, live, depth)
     values *= tl.load(factors + first + row, live & (factored != 0), 1.0)[:, None]
     store_rows(out, row.to(tl.int64) * pitch, column, values, row < rows, depth)
+
+
+@kernel("rows")
+def _copy(matrix: Ptr, row_stride: Int, step: Int, rows: Int, depth: Int, out: Ptr, pitch: Int) -> None:
+    row, column = tl.program_id(0) * 32 + tl.arange(0, 32), tl.program_id(1) * 128 + tl.arange(0, 128)
+    values = load_rows(matrix, row.to(tl.int64) * row_stride, column, step, row < rows, depth)
+    store_rows(out, row.to(tl.int64) * pitch, column, values, row < rows, pitch)
+
+
+def padded_copy(matrix: Tensor) -> Tensor:
+    """`copy_` takes twice as long over rows that are not aligned."""
+    rows, depth = matrix.shape
+    out = padded(matrix, rows, depth)
+    _copy[-(-rows // 32), -(-depth // 128)](matrix, *matrix.stride(), rows, depth, out, out.stride(0))
+    return out
 
 
 def pack(p: Problem) -> Packing:

@@ -116,13 +116,17 @@ def finish_row(
 @triton.jit
 def row_gradient(
     stats: Ptr, of_logp: Ptr, of_entropy: Ptr | None, row: Val, live: Val, scale: Val, softcap: Val | None,
+    FINITE: tl.constexpr = False,
 ) -> tuple[Val, Val, Val, Val]:  # fmt: skip
-    """Returns (top, constant, slope, hit). A logit's gradient is 2^x (constant + slope x); the target's is `hit`."""
+    """Returns (top, constant, slope, hit). A logit's gradient is 2^x (constant + slope x); the target's is `hit`.
+
+    With FINITE, a `logp` of -inf has none.
+    """
     mine = stats + row.to(tl.int64) * STATS
     top, log_sum = tl.load(mine + TOP, live, 0.0), tl.load(mine + LOG_SUM, live, 0.0)
     picked = tl.load(mine + PICKED, live, 0.0)
     inverse_total = tl.exp2(-log_sum * LOG2E)
-    g = tl.load(of_logp + row, live, 0.0) * (scale * LN2)
+    g = tl.load(of_logp + row, live & (picked != float("-inf")) if FINITE else live, 0.0) * (scale * LN2)
     constant, slope, hit = -g * inverse_total, tl.zeros_like(g), g * tl.load(mine + MISS, live, 0.0)
     if of_entropy is not None:  # d entropy / dz = -p (log p + entropy)
         slope = -tl.load(of_entropy + row, live, 0.0) * (scale * LN2) * inverse_total

@@ -11,9 +11,8 @@ from torch import Tensor
 from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.problem import Gradients, Problem, Upstream
 from workbench.kernels.logp.rows import DEPTH, addressing, load_rows
-from workbench.kernels.logp.softmax import PICKED, exponential, row_gradient, row_offset, through_cap
-from workbench.kernels.logp.support_forward import BLOCK, VARYING, arguments, member_logits, source, support_settings
-from workbench.kernels.logp.tiles import Backend
+from workbench.kernels.logp.softmax import exponential, row_gradient, row_offset, row_settings, through_cap
+from workbench.kernels.logp.support_forward import VARYING, arguments, block_of, member_logits, source
 
 MANY, FEW = tl.constexpr(8), tl.constexpr(2)  # rows that a program has in flight. Most tokens are in few supports
 RUN = tl.constexpr(256)
@@ -25,24 +24,23 @@ def _support_gradient(
     logits: Ptr, inner: Int, outer_stride: tl.int64, inner_stride: tl.int64, step: Int, ALIGN: tl.constexpr,
     PACKED: tl.constexpr, support: Ptr, size: Int, targets: Ptr, temperatures: Ptr | None, temperature: Val, vocab: Int,
     ignore_index: Int, softcap: Val | None, stats: Ptr, of_logp: Ptr, of_entropy: Ptr | None, out: Ptr,
-    tokens: Ptr | None,
+    tokens: Ptr | None, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The logits' gradient, laid out as they are. `tokens` gets each place's id, or `vocab` if it does not count."""
     parts = tl.cdiv(size, BLOCK)
     row, place = tl.program_id(0) // parts, tl.program_id(0) % parts * BLOCK + tl.arange(0, BLOCK)
-    ids, target, scale, live, _ = support_settings(
-        support, size, targets, temperatures, temperature, row, vocab, ignore_index
-    )
+    target, scale, live, _ = row_settings(targets, temperatures, temperature, row, row >= 0, vocab, ignore_index)
+    ids = support + row.to(tl.int64) * size
     logits += row_offset(row, inner, outer_stride, inner_stride, ALIGN)
-    token, member, z = member_logits(logits, step, PACKED, ids, place, size, vocab, live, softcap)
-    top, constant, slope, hit = row_gradient(stats, of_logp, of_entropy, row, live, scale, softcap)
+    token, z, live = member_logits(logits, step, PACKED, ids, place, size, vocab, live, softcap)
+    top, constant, slope, hit = row_gradient(stats, of_logp, of_entropy, row, live, scale, softcap, FINITE=True)
     e, x = exponential(z, top, scale)
     gradient = tl.where(token == target, hit, through_cap(e * (constant + slope * x), z, softcap))
     if PACKED:
         tl.store(out + row.to(tl.int64) * size + place, gradient, place < size)
-        tl.store(tokens + row.to(tl.int64) * size + place, tl.where(member, token, vocab), place < size)
+        tl.store(tokens + row.to(tl.int64) * size + place, tl.where(token >= 0, token, vocab), place < size)
     else:
-        tl.store(out + row.to(tl.int64) * vocab + token, gradient, member)
+        tl.store(out + row.to(tl.int64) * vocab + token, gradient, token >= 0)
 
 
 @triton.jit
@@ -143,23 +141,17 @@ def sum_by_token(
 
 
 def backward(
-    backend: Backend,
-    p: Problem,
-    stats: Tensor,
-    kept: Tensor | None,
-    upstream: Upstream,
-    gradients: Gradients,
-    live: int | None,
+    p: Problem, stats: Tensor, kept: Tensor | None, upstream: Upstream, gradients: Gradients, live: int | None
 ) -> None:
     assert p.support is not None
     size, depth, (of_x, of_weight, of_bias) = p.support.shape[-1], p.x.shape[-1], gradients
-    of_logp = upstream.logp.view(-1).masked_fill(stats[:, PICKED.value].isneginf(), 0)  # a target outside the support
     if p.weight is None and of_x is not None:
         of_z, tokens = of_x.zero_(), None
     else:
         of_z, tokens = stats.new_empty(p.rows * size), stats.new_empty(p.rows * size, dtype=torch.int32)
-    _support_gradient[(p.rows * -(-size // BLOCK.value),)](
-        *source(p, kept), *arguments(p), p.softcap, stats, of_logp, upstream.entropy, of_z, tokens, num_warps=1
+    block, warps = block_of(size)
+    _support_gradient[(p.rows * -(-size // block),)](
+        *source(p, kept), *arguments(p), p.softcap, stats, *upstream, of_z, tokens, block, num_warps=warps
     )
     if p.weight is None or tokens is None:
         return

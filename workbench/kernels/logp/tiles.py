@@ -9,11 +9,13 @@ Rows past the count are skipped; in a tile that also holds scored rows, they sto
 no columns only compiles its kernel.
 """
 
+import math
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from workbench.kernels import backends
 from workbench.kernels.logp.rows import Packing
 from workbench.kernels.logp.workspace import COLUMNS
 
@@ -47,10 +49,23 @@ class Job(NamedTuple):
 class Backend(Protocol):
     def tile_columns(self, weight: Tensor) -> int: ...
 
-    def lost_share(self, depth: int) -> float:
-        """A logit's sum is multiplied by 1 plus this."""
-
     def run(self, job: Job) -> None: ...
+
+
+def lost_share(weight: Tensor) -> float:
+    """A logit's sum is multiplied by 1 plus this. How the matrix units of other cards round has not been measured.
+
+    WGMMA truncates where IEEE rounds: each step of 16 pulls a partial sum a fraction of an ulp towards 0. Over
+    Gaussian operands that comes to 1.6e-8 of the final sum a step. Giving it back removes most of the error.
+    """
+    return weight.shape[1] / 16 * 1.6e-8 if weight.itemsize == 2 and backends.is_hopper(weight.device) else 0.0
+
+
+def head_arguments(weight: Tensor) -> tuple[object, ...]:
+    """For a Triton product. Triton itself knows only whether 16 divides a row, and loads the rest a value at a time."""
+    token_stride, channel_stride = weight.stride()
+    whole = math.gcd(token_stride, weight.shape[1], 8)
+    return weight, token_stride, channel_stride, weight.shape[1], whole, lost_share(weight)
 
 
 def padded_bias(bias: Tensor | None) -> Tensor | None:

@@ -4,14 +4,18 @@ from collections.abc import Iterator
 
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp import workspace
+from workbench.kernels.logp.problem import in_whole_rows
 from workbench.kernels.logp.rows import Packing, addressing, load_rows, padded, row_block, row_grid, store_rows
 from workbench.kernels.logp.softmax import row_offset, scale_of
 from workbench.kernels.logp.tiles import Backend, Job, padded_bias
 from workbench.kernels.sampling.problem import SLAB_ROWS, Problem, Slab
 from workbench.kernels.sampling.settings import setting, setting_arguments
+
+SLAB_LOGITS = 1 << 24  # narrow rows need so many to fill the card
 
 
 @kernel("inner", "outer_stride", "inner_stride", "temperatures", "stride", "first", "rows")
@@ -32,23 +36,26 @@ def _prepare(
         tl.store(scales + row, scale_of(setting(temperatures, stride, temperature, at))[0], live)
 
 
-def slabs(backend: Backend, p: Problem) -> Iterator[Slab]:
+def slabs(backend: Backend, p: Problem, weight: Tensor) -> Iterator[Slab]:
     """Each reuses the memory of the one before."""
-    assert p.weight is not None
-    depth, width, bias = p.x.shape[-1], backend.tile_columns(p.weight), padded_bias(p.bias)
-    tiles = -(-p.vocab // width)
+    depth, width, bias = p.x.shape[-1], backend.tile_columns(weight), padded_bias(p.bias)
+    tiles, in_place = -(-p.vocab // width), p.x.ndim == 2 and depth % 16 == 0 and in_whole_rows(p.x)
     fitting = workspace.DEFAULT // (4 * tiles * width + depth * p.x.itemsize)
-    height = min(p.rows, SLAB_ROWS, fitting // workspace.ROWS * workspace.ROWS or max(fitting, 1))
-    hidden, logits = padded(p.x, height, depth), p.x.new_empty((height, tiles * width), dtype=torch.float32)
+    whole_blocks = min(fitting, max(SLAB_ROWS, SLAB_LOGITS // p.vocab)) // workspace.ROWS * workspace.ROWS
+    height = min(p.rows, whole_blocks or max(fitting, 1))
+    hidden = p.x if in_place else padded(p.x, height, depth)
+    logits = p.x.new_empty((height, tiles * width), dtype=torch.float32)
     partials = logits.new_empty((height, tiles, 4))
-    count, targets = (logits.new_empty(size, dtype=torch.int32) for size in (1, height))
+    count, targets = logits.new_empty(1, dtype=torch.int32), logits.new_empty(height, dtype=torch.int32)
     packing = Packing(count, targets, targets, logits.new_empty(height))  # the job reads no order
     for first in range(0, p.rows, height):
-        if (rows := p.rows - first) < height:
-            hidden, logits, partials = hidden[:rows], logits[:rows], partials[:rows]
-        _prepare[row_grid(*hidden.shape)](
-            *addressing(p.x), *setting_arguments(p.settings.temperature), first, *hidden.shape, hidden,
-            hidden.stride(0), count, targets, packing.scale,
+        if height < p.rows:
+            rows = p.rows - first
+            hidden = p.x[first : first + height] if in_place else hidden[:rows]
+            logits, partials = logits[:rows], partials[:rows]
+        _prepare[row_grid(hidden.shape[0], 1 if in_place else depth)](
+            *addressing(p.x), *setting_arguments(p.settings.temperature), first, hidden.shape[0],
+            0 if in_place else depth, hidden, hidden.stride(0), count, targets, packing.scale,
         )  # fmt: skip
-        backend.run(Job(hidden, p.weight, bias, p.softcap, packing, 0, 0, p.vocab, partials, logits=logits))
+        backend.run(Job(hidden, weight, bias, p.softcap, packing, 0, 0, p.vocab, partials, logits=logits))
         yield Slab(first, logits[:, : p.vocab], partials, width)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.kernels import backends, jit
 from workbench.kernels.logp.problem import as_rows
-from workbench.kernels.sampling.problem import Problem, Sample, Settings, Slab
+from workbench.kernels.sampling.problem import Problem, Sample, Settings, Slab, kinds_of_row
 
 THREADS, WIDTH = 512, 128
 FLAGS = "ALIGNED", "SUMMARISED", "GREEDY", "TOP_K", "TOP_P", "MIN_P", "UNFILTERED"
@@ -26,15 +26,6 @@ def _setting(value: Any) -> tuple[Any, ...]:
     if type(value) is int:
         return 0, value, 0, 0, 0
     return value.data_ptr(), 0, 0, value.itemsize if value.ndim else 0, value.itemsize
-
-
-def _kinds_of_row(s: Settings, vocab: int) -> tuple[bool, ...]:
-    """Whether a row can be greedy, have top-k, top-p or min-p, or be unfiltered. The code for the rest is left out."""
-    t, k, p, least = [value if type(value) in (int, float) else None for value in s[:4]]
-    if t == 0 or k == 1 or p == 0:
-        return True, False, False, False, True
-    on = None if k is None else 0 < k < vocab, None if p is None else p < 1, None if least is None else least > 0
-    return None in (t, k, p), on[0] is not False, on[1] is not False, on[2] is not False, not any(on)
 
 
 def defines(dtype: torch.dtype, width: int, *flags: bool) -> jit.Defines:
@@ -67,7 +58,7 @@ def _launch(p: Problem, out: Sample, logits: Tensor, slab: Slab | None) -> None:
         width, summaries, first = WIDTH, 0, 0
     else:  # its rows are whole tiles, with -inf past the vocabulary
         aligned, width, summaries, first = True, slab.width, slab.summaries.data_ptr(), slab.first
-    kernel = _kernel(device, vocab, rows.dtype, width, aligned, slab is not None, *_kinds_of_row(s, vocab))
+    kernel = _kernel(device, vocab, rows.dtype, width, aligned, slab is not None, *kinds_of_row(s, vocab))
     cluster = cluster_size(outer * inner, vocab, backends.multiprocessors(device))
     arguments = ARGUMENTS.pack(
         address, summaries, *[0 if result is None else result.data_ptr() for result in out],

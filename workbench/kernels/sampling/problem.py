@@ -6,7 +6,7 @@ from torch import Tensor
 
 # A goal for top-p is smaller by the rounding of top_p to fp32, so that 3 of 10 equal tokens reach 0.3.
 TOP_P_SLACK = 1 - 2**-23
-SLAB_ROWS = 2048  # at most, since each has scratch memory
+SLAB_ROWS = 2048  # at most, where each has scratch memory
 
 
 class Sample(NamedTuple):
@@ -59,3 +59,17 @@ class Slab(NamedTuple):
 
 def by_row(setting: Any) -> bool:
     return isinstance(setting, Tensor) and setting.ndim > 0
+
+
+def always_greedy(s: Settings) -> bool:
+    t, k, p = [None if isinstance(value, Tensor) else value for value in s[:3]]
+    return t == 0 or k == 1 or p == 0
+
+
+def kinds_of_row(s: Settings, vocab: int) -> tuple[bool, ...]:
+    """Whether a row can be greedy, have top-k, top-p or min-p, or be unfiltered. The code for the rest is left out."""
+    t, k, p, least = [value if type(value) in (int, float) else None for value in s[:4]]
+    if always_greedy(s):
+        return True, False, False, False, True
+    on = None if k is None else 0 < k < vocab, None if p is None else p < 1, None if least is None else least > 0
+    return None in (t, k, p), on[0] is not False, on[1] is not False, on[2] is not False, not any(on)

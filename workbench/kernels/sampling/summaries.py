@@ -8,8 +8,9 @@ from torch import Tensor
 from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.rows import addressing
 from workbench.kernels.logp.softmax import LARGEST, exponential, row_offset, scale_of
+from workbench.kernels.sampling.keys import UNIT, Row, load_tiles
 from workbench.kernels.sampling.problem import Problem, Slab
-from workbench.kernels.sampling.search import UNIT, WALK, Row, load_tiles
+from workbench.kernels.sampling.search import WALK
 from workbench.kernels.sampling.settings import setting, setting_arguments
 
 MOST_TILES = 2048  # a larger vocabulary gets wider tiles

@@ -31,7 +31,11 @@ def _quantise(case: Case, backend: str | None, x: Tensor, block: tuple[int, int]
 
 
 def _draw(draw: Draw, rows: int) -> Case:
-    case = {"rows": rows, "n": draw.size(128, 32_768), "k": draw.size(128, 32_768), "scales": draw.choice(SCALES)}
+    """Two shapes in three are rounded, so that the libraries take them."""
+    sizes = {"rows": (rows, 4), "n": (draw.size(128, 32_768), 128), "k": (draw.size(128, 32_768), 512)}
+    odd = draw.random() < 1 / 3
+    case: Case = {name: size if odd or size < step else size // step * step for name, (size, step) in sizes.items()}
+    case["scales"] = draw.choice(SCALES)
     case |= draw.options(result=["float32"], accumulate=[True], layout=["sliced"], stored=["row-major"])
     return case | (draw.options(scales_in=["bfloat16"]) if case["scales"] != E8M0 else {})
 

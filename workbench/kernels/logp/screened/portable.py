@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from workbench.kernels.bands import tile_of_program
-from workbench.kernels.fp8.portable import _operand, card
+from workbench.kernels.fp8.formats import operand
+from workbench.kernels.fp8.portable import card
 from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.screened import product, rules
 from workbench.kernels.logp.screened import tiles as fields
@@ -75,7 +76,7 @@ def _screened_tiles(
     for done in range(0, depth, BK):
         inside = k < depth - done
         x, y = tl.load(a + done, inside[None, :], 0), tl.load(b + done, inside[:, None], 0)
-        z = tl.dot(_operand(x, ENCODING), _operand(y, ENCODING), z, max_num_imprecise_acc=BK)
+        z = tl.dot(operand(x, ENCODING), operand(y, ENCODING), z, max_num_imprecise_acc=BK)
 
     record, tile_gain = records + row * RECORD, tl.load(tile_records + 2 * tile)
     gain = tl.load(record + fields.GAIN) * tile_gain * (4 if ENCODING == "fnuz" else 1)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench.kernels.bands import tile_of_program
-from workbench.kernels.fp8.portable import _operand, card
+from workbench.kernels.fp8.formats import operand
+from workbench.kernels.fp8.portable import card
 from workbench.kernels.launch import Int, Ptr, kernel
 from workbench.kernels.logp.screened.layout import token_at
 
@@ -56,7 +57,7 @@ def _screened_product(
     sums = tl.zeros((BM, BN), tl.float32)
     for done in range(0, depth, BK):
         x, y = tl.load(a, (k < depth - done)[None, :], 0), tl.load(b, (k < tl.cdiv(depth - done, 16) * 16)[:, None], 0)
-        sums = tl.dot(_operand(x, ENCODING), _operand(y, ENCODING), sums, max_num_imprecise_acc=BK)
+        sums = tl.dot(operand(x, ENCODING), operand(y, ENCODING), sums, max_num_imprecise_acc=BK)
         a, b = a + BK * a_pitch, b + BK
     row = tl.where(m < height, token_at(m // width, m % width, part_tiles, parts), rows)
     sums *= tl.load(row_scales + m, row < rows, 0.0)[:, None] * (4 if ENCODING == "fnuz" else 1)
