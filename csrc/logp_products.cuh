@@ -35,8 +35,8 @@ struct ByToken {
 
 // `corner` is that of `Stages::feed`. `finish(sums, row, tile, warp, staging)` takes each tile, and may store by TMA
 // from its warp's staging bytes. Sums that are not ZEROED count as alive all through the last epilogue.
-// Which way spills less depends on that epilogue.
-template <bool ZEROED, class Corner, class Finish>
+// Which way spills less depends on that epilogue. With 64 rows or fewer, one half of a tile is USED.
+template <bool ZEROED, int USED = 2, class Corner, class Finish>
 __device__ inline void each_tile(const TensorMap& hidden, const TensorMap& weight, int rows, int tiles, int band,
                                  int depth, Corner corner, Finish finish) {
   if (rows <= 0) return;
@@ -57,7 +57,7 @@ __device__ inline void each_tile(const TensorMap& hidden, const TensorMap& weigh
       if (ZEROED) {
 #pragma unroll
         for (int i = 0; i < BN / 2; ++i) z[0][i] = z[1][i] = 0;
-        pin(z[0]), pin(z[1]);
+        FOR(half, USED) pin(z[half]);
       }
       // Wait for the turn: a parity cannot tell this tile's stages from those of the other warpgroup's tile.
       if (item != me) named_wait(1 + group, 256);
@@ -70,7 +70,7 @@ __device__ inline void each_tile(const TensorMap& hidden, const TensorMap& weigh
 #pragma unroll
         for (int k = 0; k < 4; ++k) {
           wgmma(z[0], a + 2 * k, b + 2 * k, step > 0 || k > 0);
-          wgmma(z[1], a + 2 * k + A_BYTES / 32, b + 2 * k, step > 0 || k > 0);
+          if (USED == 2) wgmma(z[1], a + 2 * k + A_BYTES / 32, b + 2 * k, step > 0 || k > 0);
         }
         wgmma_commit();
         if (step == steps - 1 && item + clusters < schedule.size()) named_arrive(2 - group, 256);
@@ -79,7 +79,7 @@ __device__ inline void each_tile(const TensorMap& hidden, const TensorMap& weigh
         used = stages.empty(ring.stage);
       }
       wgmma_wait<0>();
-      pin(z[0]), pin(z[1]);
+      FOR(half, USED) pin(z[half]);
       if (lane < blocks) barrier_arrive(used, lane);
       ring.skip(steps);
 

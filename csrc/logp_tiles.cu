@@ -3,7 +3,7 @@
 constexpr int ITEM_BYTES = 2;
 #include "logp_products.cuh"
 
-// The launcher defines BF16, REDUCE, STORE, LOGITS, ENTROPY, BIAS and SOFTCAP as 0 or 1.
+// The launcher defines BF16, REDUCE, STORE, LOGITS, ENTROPY, BIAS and SOFTCAP as 0 or 1, and HALVES of a tile's rows.
 static_assert(!LOGITS || (REDUCE && !STORE && !ENTROPY), "the count of finite logits takes the moment's place");
 
 struct Arguments {
@@ -27,7 +27,7 @@ __device__ inline void activate(Sums& z, const Arguments& p, int tile) {
   for (int j = 0; j < BN / 8; ++j) {
     const float2 pair = BIAS ? bias.pair(j) : float2{};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 4 * HALVES; ++i) {
       float& logit = z[i / 4][4 * j + i % 4];
       logit = fmaf(logit, p.lost, logit);
       if (BIAS) logit += i % 2 ? pair.y : pair.x;
@@ -118,12 +118,12 @@ extern "C" __global__ __launch_bounds__(384, 1) void logp_tiles(const __grid_con
   auto finish = [&](Sums& z, int first_row, int tile, int warp, u32 staging) {
     activate(z, p, tile);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < HALVES; ++half) {
       const int row = first_row + 64 * half + warp * 16, mine = row + threadIdx.x % 32 / 4;
       finish_row(z[half], p, mine, mine < rows, tile, tiles);
       finish_row(z[half] + 2, p, mine + 8, mine + 8 < rows, tile, tiles);
       if (STORE && tile * BN < p.stored) store_rows(z[half], out, row, tile, staging);
     }
   };
-  each_tile<!REDUCE>(hidden, weight, rows, tiles, p.band, p.depth, corner, finish);
+  each_tile<!REDUCE, HALVES>(hidden, weight, rows, tiles, p.band, p.depth, corner, finish);
 }

@@ -5,12 +5,12 @@
 // next row. Any other takes that of search.cuh. One uniform number picks the token, in the order of the ids.
 //
 // After the read, time follows the length of the code, so the short route saves 8 us over a search by histograms.
-// What lost on an H100: blocks of 256 threads, below batch 1,024; more blocks a row, to keep flat rows in L2.
+// What lost on an H100: blocks of 256 threads for wide rows, below batch 1,024; more blocks a row, to keep flat rows in L2.
 #include "draw.cuh"
 #include "search.cuh"
 
 // The launcher defines what the headers ask for, and SUMMARISED as 0 or 1.
-static_assert(BINS % THREADS == 0 && THREADS % FEW == 0 && WARPS >= 8, "every block of a cluster of 8 needs a warp");
+static_assert(BINS % THREADS == 0 && THREADS % FEW == 0, "each thread takes as many bins, and tokens, as the others");
 
 constexpr int ALONE = 256;  // up to this top-k, the first block needs no help
 
@@ -173,7 +173,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void sample(con
   float floor = f.has_top_k() && f.has_top_p() ? -LARGEST : by_min_p;  // top-p needs the mass of all that top-k keeps
   if (!f.has_top_k() && f.has_top_p()) floor = fmaxf(floor, f.by_top_p(softmax, s.mass, p.vocab));
   const Bound bound = raise(s, block, floor, own, from_ordered(~extremes.y));
-  if (bound.count <= FEW) {
+  if (bound.count <= FEW && f.top_k <= FEW) {
     if (rank) return;
     Shortlist shortlist{on_chip.shortlist, on_chip.counts, s};
     if (shortlist.gather(block, bound.floor)) {

@@ -7,6 +7,7 @@
 #include "shortlist.cuh"
 
 constexpr int BINS = Bins::BINS;
+constexpr bool TEAMS = THREADS == 512;  // smaller blocks take narrow rows, alone
 
 struct Goal {
   bool by_mass;
@@ -22,7 +23,7 @@ struct Search {
   };
   struct Shared {
     u32 low_words[BINS + 32], high_words[BINS + 32];  // with a bin a lane for what lies outside
-    Key mine[LISTED], list[LISTED];                   // this block's finds, and the team's
+    Key mine[TEAMS ? LISTED : 32], list[LISTED];      // this block's finds, and the team's
     Groups groups;
     Found found;
     Range range;
@@ -161,7 +162,7 @@ struct Search {
       if (key > range.high) {  // a tie
         add_atomically(s.tallies()[u32(token) / WIDTH], tally(z)), mine += tally(z);
       } else if (key >= range.low) {
-        if (const u32 at = append(shared.found.members); at < LISTED) shared.mine[at] = key;
+        if (const u32 at = append(shared.found.members); at < LISTED) (TEAMS ? shared.mine : shared.list)[at] = key;
         least = min(least, ordered(z)), most = max(most, ordered(z));
       }
     });
@@ -174,7 +175,7 @@ struct Search {
     above = warp_sum(found.above), listed = __reduce_add_sync(ALL_LANES, found.members);
     if (listed > LISTED) {
       range.tighten(__reduce_min_sync(ALL_LANES, found.least), __reduce_max_sync(ALL_LANES, found.most));
-    } else {
+    } else if (TEAMS) {
       const int from = team.source(), members = __shfl_sync(ALL_LANES, found.members, from);
       const int before = __reduce_add_sync(ALL_LANES, lane() < from ? found.members : 0);
       EACH_STEP(i, team.place(), members, team.step()) shared.list[before + i] = remote(shared.mine[i], from);
@@ -214,11 +215,15 @@ struct Search {
   // is `promising`. If the goal is out of reach, the whole range is kept.
   __device__ Key find(Range range, const Goal whole, bool in_list, bool promising) {
     Goal goal = whole;
+    const Key highest = range.high;
 #pragma unroll 1
     for (bool first = true;;) {
       const int count = in_list ? 0 : activate(range.low, !promising);
       if (!promising) {
         narrow(range, goal, in_list, count, first);
+        // If all that top-k keeps fit the list, top-p needs no further pass over the row.
+        if (first && !in_list && !goal.by_mass && s.filters.has_top_p() && goal.point < LISTED * 3 / 4)
+          range.high = highest;
         promising = true, first = false;
         continue;
       }

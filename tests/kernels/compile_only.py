@@ -12,6 +12,7 @@ import torch
 import workbench as wb
 from workbench.kernels.logp import dispatch
 from workbench.kernels.logp.checks import Copies
+from workbench.kernels.logp.screened import rules
 from workbench.kernels.logp.workspace import DEFAULT
 from workbench.kernels.read import read
 from workbench.studies import offline
@@ -87,6 +88,7 @@ def main(name, dtype, more_counts=0):
         print(json.dumps({"kernel": kernel.name, "rows": rows, "shared_bytes": kernel.metadata.shared}))
 
     offline.stand_in(name, report)
+    rules.SMALLEST_HEAD = 0, 0
     # From 700 on, the exponentials outgrow the workspace.
     for rows in 20, 1, 16, 257, 700, 2048, *random.Random(0).sample(range(2, 700), int(more_counts)):
         for every_option in False, True:

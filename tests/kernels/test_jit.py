@@ -20,9 +20,11 @@ FORWARD = hopper.defines(True, True, False, False, False, False, False)
 @pytest.mark.parametrize(("reduce", "store", "logits"), [(1, 0, 0), (1, 1, 0), (0, 1, 0), (1, 0, 1)])
 def test_logp_tiles_compiles_to_asynchronous_products(reduce, store, logits):
     for bf16, entropy, bias, softcap in itertools.product([0, 1], [0] if logits else [0, 1], [0, 1], [0, 1]):
-        _, report = jit.compile_cubin("logp_tiles", hopper.defines(bf16, reduce, store, logits, entropy, bias, softcap))
-        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256  # a few, in the hidden epilogue
-        assert "Performance Loss" not in report and "warning" not in report  # such as WGMMAs that were serialised
+        for halves in (1, 2) if bf16 == entropy == bias == softcap or (logits and bias and softcap) else (2,):
+            defines = hopper.defines(bf16, reduce, store, logits, entropy, bias, softcap, halves=halves)
+            _, report = jit.compile_cubin("logp_tiles", defines)
+            assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256  # a few, in the hidden epilogue
+            assert "Performance Loss" not in report and "warning" not in report  # such as WGMMAs that were serialised
 
 
 @pytest.mark.parametrize("store", [0, 1])
@@ -41,9 +43,9 @@ def test_screened_product_compiles_to_asynchronous_products(kind):
 
 
 ANY_FILTER = 1, 1, 1, 1, 1
-SAMPLERS = [(dtype, sampler.WIDTH, aligned, 0, *ANY_FILTER) for dtype in FLOATS for aligned in (0, 1)]
-SAMPLERS += [(torch.float32, hopper.BN, 1, 1, *ANY_FILTER)]
-SAMPLERS += [(torch.bfloat16, sampler.WIDTH, 1, 0, *(i == alone for i in range(5))) for alone in range(5)]
+SAMPLERS = [(dtype, sampler.WIDTH, 512, aligned, 0, *ANY_FILTER) for dtype in FLOATS for aligned in (0, 1)]
+SAMPLERS += [(torch.float32, hopper.BN, threads, 1, 1, *ANY_FILTER) for threads in (128, 256, 512)]
+SAMPLERS += [(torch.bfloat16, sampler.WIDTH, 512, 1, 0, *(i == alone for i in range(5))) for alone in range(5)]
 
 
 @pytest.mark.parametrize("variant", SAMPLERS, ids=str)

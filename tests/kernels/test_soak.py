@@ -95,8 +95,9 @@ def test_no_row_count_compiles(name, monkeypatch):
     monkeypatch.setattr(jit, "cached_cubin", lambda *what: compiled.append(what) or cubin(*what))
     counts = [*range(1, 41), *np.geomspace(41, 8192, 160).round().astype(int).tolist()]
     for kind in kinds(name, 2):
-        for rows in 300, *counts:
+        first = [300, 1] if kind.get("layout") == "transposed" else [300]  # one row is not transposed
+        for rows in *first, *counts:
             case = kind | {"rows": rows}
             bits(name, case, None, OPS[name].inputs(case, torch.device("cuda")))
-            assert rows == 300 or not compiled, (case, compiled)
+            assert rows in first or not compiled, (case, compiled)
             compiled.clear()

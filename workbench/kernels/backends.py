@@ -53,6 +53,9 @@ def on_device_of(x: Tensor) -> Any:
 
 def needs_dispatcher(*tensors: Any) -> bool:
     """A traced call, a meta or fake tensor, or a wrapper such as DTensor goes to a custom op, never to a kernel."""
-    return torch.compiler.is_compiling() or any(
-        t is not None and (t.is_meta or type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__) for t in tensors
-    )
+    if torch.compiler.is_compiling():
+        return True
+    for t in tensors:  # a generator takes twice as long
+        if t is not None and (t.is_meta or type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__):
+            return True
+    return False

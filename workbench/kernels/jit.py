@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,6 +53,11 @@ def cached_cubin(name: str, defines: Defines, arch: str = HOPPER) -> bytes:
     cache = get_cache_manager(hashlib.sha256(repr((sources, defines, arch, nvrtc.nvrtcVersion())).encode()).hexdigest())
     path = cache.get_file(f"{name}.cubin") or cache.put(compile_cubin(name, defines, arch)[0], f"{name}.cubin")
     return Path(path).read_bytes()
+
+
+def compile_together(name: str, variants: Sequence[Defines]) -> None:
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(functools.partial(cached_cubin, name), variants))
 
 
 @functools.cache

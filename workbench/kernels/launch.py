@@ -50,12 +50,15 @@ class Launcher:
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return self.function[grid] if INTERPRETED else functools.partial(self._launch, *(*grid, 1)[:2])  # type: ignore[no-any-return]
 
-    def _launch(self, x: int, y: int, *arguments: Any, **options: Any) -> None:
+    def _launch(self, x: int, y: int, *arguments: Any, other_warps: int = 0, **options: Any) -> None:
+        """`other_warps` is what another row count takes for `num_warps`. That variant is compiled now too."""
         driver = triton.runtime.driver.active
         device = driver.get_current_device()
         key = device, *self.function.device_caches[device][-1](*arguments)[1], *options.values()
         if (compiled := self.compiled.get(key)) is None:
             compiled = self.compiled[key] = self.function.run(*arguments, grid=None, warmup=True, **options)
+            if other_warps:
+                self.function.run(*arguments, grid=None, warmup=True, **options | {"num_warps": other_warps})
         if x and y:
             stream, hooks = driver.get_current_stream(device), (None, None, None)
             compiled.run(x, y, 1, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments)

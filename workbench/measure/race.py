@@ -89,11 +89,11 @@ class _Race:
         """The second call is weighed. On a GPU its results are read as the next kernel on the stream would."""
         self.spoil_free_memory()
         if not again:
-            return step.run(step.prepare()), None
+            return step.read(step.run(step.prepare())), None
         if self.device.type == "cuda":
             self.trial.deliver_late()
         results, mib = memory.peak_mib(functools.partial(step.run, step.prepare()), self.device)
-        return [None if result is None else result.detach().clone() for result in results], mib
+        return [None if result is None else result.detach().clone() for result in step.read(results)], mib
 
     def compare(self, results: list[Any], again: bool) -> Row:
         found = accuracy.judge(results, self.expected, self.study.tolerance)

@@ -13,10 +13,11 @@ FLUSH_MS = 0.06  # roughly
 
 
 class Step(NamedTuple):
-    """`run` is timed. `prepare` comes first, untimed, and its result is passed on."""
+    """`run` is timed. `prepare` comes first, untimed, and its result is passed on. `read` lists what `run` gave."""
 
     run: Callable[[Any], Any]
     prepare: Callable[[], Any] = lambda: None
+    read: Callable[[Any], Any] = lambda results: results
 
 
 @functools.cache  # for good, since graphs read it

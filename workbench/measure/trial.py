@@ -91,7 +91,7 @@ class Trial:
         return self.upstream[key]
 
     def step(self, contender: Contender, inputs: tuple[Any, ...] | None = None) -> Step:
-        """Its `run` returns the results, the written inputs, and then the gradients."""
+        """Its `read` lists the results, the written inputs, and then the gradients."""
         arguments = self.inputs if inputs is None else inputs
         leaves = [t for t in tensors(arguments) if t.requires_grad]
         written = tensors([arguments[i] for i in self.study.writes])
@@ -115,7 +115,7 @@ class Trial:
 
         prepare: Callable[[], Any] = (lambda: self.restore(everything=False)) if written else lambda: None
         if self.kind == "forward":
-            return Step(lambda _: results(forward()), prepare)
+            return Step(forward, prepare, results)
         if self.kind == "backward":
             return Step(backward, lambda: forward(prepare()))
         return Step(lambda _: backward(forward()), prepare)
@@ -123,7 +123,7 @@ class Trial:
     def _reference(self, inputs: tuple[Any, ...]) -> list[Tensor]:
         assert self.study.reference is not None
         step = self.step(self.study.reference, inputs)
-        results = step.run(step.prepare())
+        results = step.read(step.run(step.prepare()))
         if not results:
             raise ValueError("the reference returned no tensor: if it writes its arguments, name them in `writes`")
         if any(result is None for result in results):

@@ -97,7 +97,7 @@ class Flex:
         if p.indices is not None:
             chosen, bias = reference.compressed_rows(p, torch.arange(count, device=device)[:, None])
             listed = torch.zeros(count, rows + 1, dtype=torch.bool, device=device)
-            listed.scatter_(1, chosen.where(bias == 0, rows), True)
+            listed.scatter_(1, chosen.where(bias > -torch.inf, rows), True)
 
         def sees(batch: Tensor, head: Tensor, token: Tensor, key: Tensor) -> Tensor:
             behind = history + token - (key - rows)
@@ -141,6 +141,6 @@ class Flex:
         keys = kv if p.compressed is None else torch.cat([p.compressed, kv])
         tiles = FLEX_ON_HOPPER if backends.is_hopper(q.device) and q.itemsize == 2 else FLEX_ELSEWHERE
         tiles = tiles if q.shape[2] > 256 else {}
-        if len(q) < 128 and (q.shape[1] > 64 or tiles):  # its kernel for decoding does not compile for these
+        if len(q) < 128 and (len(q) * q.shape[1] > 128 or tiles):  # its kernel for decoding does not compile for these
             tiles = tiles | {"FORCE_USE_FLEX_ATTENTION": True}
         return self.compiled(q, keys, sinks, p.mask, self.blocks, tiles or None)  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 import functools
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 import workbench as wb
 from tests.kernels import paths
 from tests.kernels.paths import assert_within, fp32
-from workbench.kernels.attention import ladder, pipeline
+from workbench.kernels.attention import dispatch, ladder, pipeline
 from workbench.kernels.attention.checks import checked
 
 
@@ -78,6 +79,16 @@ def _backend(param):
     return pytest.param(way, marks=param.marks, id=param.id)
 
 
+def _apart(param):
+    """With few heads too, a program takes one query."""
+
+    def attend(*inputs, **options):
+        with mock.patch.object(dispatch, "_shares_keys", return_value=False):
+            return wb.prefill_attention(*inputs, **options, backend="triton")
+
+    return pytest.param(Way(attend, *param.values[0][1:]), marks=param.marks, id=f"{param.id}-apart")
+
+
 def _rung(attend, device, name):
     way = Way(lambda *inputs, **options: attend(checked(*inputs, **options)), device, fp32)
     return pytest.param(way, marks=[pytest.mark.gpu] * (device == "cuda"), id=name)
@@ -88,7 +99,8 @@ RUNGS = [_rung(functools.partial(ladder.attend, r), "cuda", f"rung{r.number}{'-f
 PIPELINES = [
     _rung(functools.partial(pipeline.attend, queries=n), d, f"rung4-{d}") for d, n in (("cpu", 3), ("cuda", 256))
 ]
-each_way = pytest.mark.parametrize("way", BACKENDS + RUNGS + PIPELINES)
-each_kernel = pytest.mark.parametrize("way", BACKENDS + RUNGS)
+APART = [_apart(paths.param("triton", "cpu", paths.fp16)), _apart(paths.param("triton", "cuda", paths.bf16))]
+each_way = pytest.mark.parametrize("way", BACKENDS + APART + RUNGS + PIPELINES)
+each_kernel = pytest.mark.parametrize("way", BACKENDS + APART + RUNGS)
 each_backend = pytest.mark.parametrize("way", BACKENDS)
 each_gpu_backend = pytest.mark.parametrize("way", [_backend(param) for param in paths.GPU_PATHS])

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import workbench as wb
 from tests.kernels.attention.oracle import assert_right, each_backend, each_gpu_backend, each_kernel, each_way
 
 
@@ -47,6 +48,19 @@ def test_the_models_shape_from_the_first_token(way, kind, window):
 def test_other_head_counts_and_widths(way, heads, dim):
     q, kv, _ = way.inputs(min(way.tokens, 300), heads=heads, dim=dim)
     way.check(q, kv, scale=0.2, slack=3, **layer(way, "indices", len(q), 900, dim))
+
+
+@each_backend
+@pytest.mark.parametrize(("heads", "dim"), [(1, 162), (3, 101), (8, 512), (70, 64)])
+def test_queries_that_share_a_tile_and_a_key_that_only_some_of_them_may_see(way, heads, dim):
+    q, kv, sinks = way.inputs(min(way.tokens, 300), heads=heads, dim=dim)
+    if way.attend.keywords["backend"] == "hopper" and dim % 8:
+        way = way._replace(attend=wb.prefill_attention)
+    options = layer(way, "compressed", len(q), 900, dim) | {"window": 3}
+    clean = way.check(q, kv, sinks, **options)
+    kv[150 + 2, 0] = torch.nan
+    out = way.attend(q, kv, sinks, **options)
+    assert out[2:5].isnan().all() and torch.equal(out[:2], clean[:2]) and torch.equal(out[5:], clean[5:])
 
 
 @each_way
@@ -195,7 +209,7 @@ def test_no_tokens_no_heads_and_no_indices(way):
         assert way.attend(*way.inputs(tokens, heads=heads)).shape == (tokens, heads, 64)
     q, kv, sinks = way.inputs(3)
     out = way.attend(q, kv, sinks, **layer(way, "compressed", 3, 900), indices=way.indices(3, 0, 8))
-    assert torch.equal(out, way.attend(q, kv, sinks))
+    assert_right(out, q, kv, sinks)
 
 
 @each_backend

@@ -4,7 +4,7 @@ import torch
 import workbench as wb
 from tests.kernels.logp.oracle import assert_right, each_workspace, leaves, upstream
 from tests.kernels.paths import GPU_PATHS, assert_within, each_gpu_path, each_path, each_type
-from workbench.kernels.logp import reference, workspace
+from workbench.kernels.logp import dispatch, reference, workspace
 
 
 def gradients(function, hidden, weight, target, grad, **options):
@@ -166,8 +166,19 @@ def test_strided_inputs(path, workspace):
 @each_path
 def test_a_transposed_head_of_odd_depth(path):
     hidden, weight, target = path.head(depth=67)
-    path = path._replace(backend=None) if path.backend == "hopper" else path
     assert_right(path, hidden.T.contiguous().T, weight.T.contiguous().T, target)
+
+
+@each_path
+@pytest.mark.parametrize("depth", [66, 68, 72])
+def test_a_head_whose_rows_are_partly_aligned_and_too_large_to_copy(path, depth, monkeypatch):
+    monkeypatch.setattr(dispatch, "LARGEST_COPY", 0)
+    hidden, weight, target = path.head(rows=40, depth=depth)
+    if path.backend == "hopper" and depth % 8:
+        with pytest.raises(ValueError, match="backend 'hopper' needs each row"):
+            wb.linear_logp(hidden, weight, target, backend="hopper")
+        path = path._replace(backend=None)
+    assert_right(path, hidden, weight, target)
 
 
 @each_path

@@ -13,6 +13,7 @@ import workbench as wb
 from tests import ranks
 from tests.kernels.logp.oracle import assert_right, assert_screened, leaves, shaped
 from tests.kernels.paths import Path, bf16, compiled, fp32, param
+from workbench.kernels.logp.screened import rules
 from workbench.measure.timers import capture
 
 
@@ -203,6 +204,7 @@ def on_a_compiled_call(path):
 
 
 def on_screening(path):
+    rules.SMALLEST_HEAD = 0, 0
     hidden, weight, target = shaped(path)
     target[5::7] = -100
     assert_screened(path, 0.5, hidden, weight, target, call=split(len(weight) // 3), entropy=True)

@@ -35,6 +35,15 @@ def test_most_peaked_rows_are_screened_and_flat_ones_are_exact(path):
     assert same[::4].all() and same.float().mean() <= 0.5
 
 
+@pytest.mark.parametrize("path", [param("triton", "cpu", fp32), *GPU_PATHS])
+def test_the_kernels_take_a_small_head_exactly(path, monkeypatch):
+    monkeypatch.undo()  # of conftest.py
+    inputs = shaped(path, rows=30)
+    hidden, weight, target = inputs[0], inputs[1][:4000], inputs[2] % 4000
+    exact = wb.linear_logp(hidden, weight, target, backend=path.backend)
+    assert torch.equal(screened(path, hidden, weight, target), exact)
+
+
 @each_type
 def test_every_option(path):
     hidden, weight, target = shaped(path, rows=None if path.device == "cuda" else 30)

@@ -26,10 +26,18 @@ def score(path, x, weight, *arguments, **options):
 
 @each_type
 @each_op
-@pytest.mark.parametrize("size", [1, 50, 200])
+@pytest.mark.parametrize("size", [1, 50, 200, 600])
 def test_values_and_gradients(path, linear, size):
     x, weight, target, support = inputs(path, linear, size=size, vocab=120)
     assert_right(path, x, weight, target, support=support)
+
+
+@each_path
+@pytest.mark.parametrize("ids", [[2, 5, 5, 9, -1], [5, -1, 5, 2, 9], [9, 5, 2, 5, 9], [-1, 2, 5, 9, 9]], ids=str)
+def test_a_repeated_id_counts_once_wherever_it_lies(path, ids):
+    logits, target = path.randn(1, 12) * 0, torch.tensor([5], device=path.device)
+    logp = score(path, logits, None, target, support=torch.tensor([ids], device=path.device))
+    assert logp.exp().item() == pytest.approx(1 / 3)
 
 
 @each_path
@@ -94,12 +102,16 @@ def test_one_gradient_alone(path, wanted):
 @each_path
 @each_op
 @pytest.mark.parametrize("bad", [-2, 300, 2**40])
-def test_an_id_outside_the_vocabulary(path, linear, bad):
-    x, weight, target, support = inputs(path, linear, rows=3)
+@pytest.mark.parametrize("size", [50, 600])
+def test_an_id_outside_the_vocabulary(path, linear, bad, size):
+    x, weight, target, support = inputs(path, linear, rows=3, size=size)
     support[1, 4] = bad
     with pytest.raises(ValueError, match=rf"^support .*\[0, 300\).* got {bad} in the row at \[1\]"):
         score(path, x, weight, target, support=support)
-    assert score(path, x, weight, target, support=support, check=False).isnan().tolist() == [False, True, False]
+    (x,) = leaves(x)
+    logp = score(path, x, weight, target, support=support, check=False)
+    logp.sum().backward()
+    assert logp.isnan().tolist() == [False, True, False] and x.grad.any(1).tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize(

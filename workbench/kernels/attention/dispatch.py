@@ -23,7 +23,7 @@ def _unfit_for_hopper(q: Tensor) -> str | None:
 def _shares_keys(p: Problem) -> bool:
     """Whether a tile should hold several queries. Never by the lengths, which would change a query's bits."""
     _, heads, dim = p.q.shape
-    return p.indices is None and p.mask is None and (heads <= FEW_HEADS or (dim <= 128 and p.q.itemsize == 4))
+    return p.indices is None and p.mask is None and (heads <= FEW_HEADS or dim <= (128 if p.q.itemsize == 4 else 64))
 
 
 def _attend(p: Problem, backend: str | None) -> Tensor:

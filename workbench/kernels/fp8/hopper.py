@@ -2,7 +2,6 @@
 
 import functools
 import struct
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -66,8 +65,7 @@ def kernels(device: int, kind: Kind) -> dict[Tile, jit.Kernel]:
     menu = tiles.menu(*kind[:3])
     if any(tile.folded for tile in menu):
         _fold_kernel(device)
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda tile: jit.cached_cubin("fp8_gemm", defines(kind, tile)), menu))
+    jit.compile_together("fp8_gemm", [defines(kind, tile) for tile in menu])
     return {tile: load(tile) for tile in menu}
 
 

@@ -30,8 +30,10 @@ def groups_in(size: int) -> int:
 
 
 def empty_operand(like: Tensor) -> Tensor:
-    """As TMA reads it: each row starts at a multiple of 16 bytes."""
-    return like.new_empty_strided(like.shape, ((like.shape[1] + 15) // 16 * 16, 1), dtype=E4M3)
+    """As TMA reads it: each row starts at a multiple of 16 bytes, and may be written up to the next."""
+    rows, depth = like.shape
+    whole = like.new_empty((rows, (depth + 15) // 16 * 16), dtype=E4M3)
+    return whole[:, :depth] if depth % 16 else whole
 
 
 def empty_scales(beside: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,7 @@
 """Quantises in one pass, a tile of rows by one group of 128 a program. Memory bounds it."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -38,6 +40,7 @@ def _quantize(
     step: Int,
     q_pitch: Int,
     group_stride: tl.int64,
+    WHOLE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCKWISE: tl.constexpr,
     HOPPER: tl.constexpr,
@@ -45,11 +48,13 @@ def _quantize(
     groups = tl.cdiv(depth, GROUP)
     tile, group = tl.program_id(0) // groups, tl.program_id(0) % groups
     row, k = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS), group * GROUP + tl.arange(0, GROUP)
-    inside = (row < rows)[:, None] & (k < depth)
+    inside = (row < rows)[:, None] & (k < depth // WHOLE * WHOLE)
     if HOPPER:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-    values = tl.load(x + row[:, None] * row_stride + k.to(tl.int64) * step, inside, 0).to(tl.float32)
+    values = tl.load(x + (row * (row_stride // WHOLE * WHOLE))[:, None] + k.to(tl.int64) * step, inside, 0).to(
+        tl.float32
+    )
 
     largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)  # as integers, in which NaN wins
     if BLOCKWISE:
@@ -61,7 +66,8 @@ def _quantize(
     bits = tl.where(largest >= 0x7F800000, NAN_BITS, bits)
     scale = bits.to(tl.float32, bitcast=True)
 
-    tl.store(q + row[:, None] * q_pitch + k, encode_e4m3(_quotient(values, scale[:, None]), HOPPER), inside)
+    codes = encode_e4m3(_quotient(values, scale[:, None]), HOPPER)
+    tl.store(q + row[:, None] * q_pitch + k, codes, (row < rows)[:, None] & (k < q_pitch))
     stored = (bits >> 23).to(tl.uint8) if scales.dtype.element_ty == tl.uint8 else scale
     if BLOCKWISE:
         tl.store(scales + tl.program_id(0) + tl.arange(0, 1), stored)
@@ -77,5 +83,5 @@ def quantize(x: Tensor, q: Tensor, scales: Tensor, block_rows: int) -> None:
     options = {"num_warps": warps} | ({"launch_pdl": True} if hopper else {})
     _quantize[(-(-rows // tile_rows) * scales.shape[1],)](
         x, q.view(torch.uint8), problem.as_bytes(scales), rows, depth, *x.stride(), q.stride(0), scales.stride(1),
-        tile_rows, blockwise, hopper, **options,
+        math.gcd(x.stride(0), depth, 8), tile_rows, blockwise, hopper, **options,
     )  # fmt: skip

@@ -12,7 +12,7 @@ from workbench.kernels import backends, expect
 from workbench.kernels.logp import spans
 from workbench.kernels.logp import workspace as budget
 from workbench.kernels.logp.problem import UNSORTED, Problem
-from workbench.kernels.logp.screened.rules import LARGEST_HEAD
+from workbench.kernels.logp.screened import rules
 
 PRECISIONS = "exact", "screened"
 
@@ -25,8 +25,12 @@ def _support(support: Tensor, target: Tensor) -> Tensor:
     return (support.sort(-1).values if support.shape[-1] > UNSORTED else support).contiguous()
 
 
-def _fits_screening(weight: Tensor | None) -> bool:
-    return weight is not None and weight.shape[0] <= LARGEST_HEAD[0] and weight.shape[1] <= LARGEST_HEAD[1]
+def _fits_screening(weight: Tensor | None, backend: str | None) -> bool:
+    """PyTorch screens a small head too, since it is there to show the error."""
+    if weight is None:
+        return False
+    (vocab, depth), least = weight.shape, (0, 0) if backend == "torch" else rules.SMALLEST_HEAD
+    return least[0] <= vocab <= rules.LARGEST_HEAD[0] and least[1] <= depth <= rules.LARGEST_HEAD[1]
 
 
 def checked(
@@ -69,7 +73,7 @@ def checked(
         raise ValueError(f"workspace must be 0 bytes or more, got {workspace}")
     if not isinstance(entropy, (bool, np.bool_)):
         raise TypeError(f"entropy must be True or False, got {entropy!r}")
-    table = None
+    table, backend = None, backends.named(backend, x)
     if group is not None and own_rows is not None:
         table = spans.exchange(group, vocab_start, own_rows[0].shape[0], target)
     return Problem(
@@ -85,9 +89,9 @@ def checked(
         expect.whole("ignore_index", ignore_index),
         bool(entropy),
         workspace,
-        precision == "screened" and support is None and _fits_screening(weight),
+        precision == "screened" and support is None and _fits_screening(weight, backend),
         grad and any(t is not None and t.requires_grad for t in (x, weight, bias)),
-        backends.named(backend, x),
+        backend,
         None if group is None else group.group_name,
     )
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from workbench.kernels.logp.problem import STATS, Gradients, Problem, Scores, Up
 from workbench.kernels.logp.screened.kept import elements as screened_elements
 from workbench.kernels.logp.workspace import kept_elements
 
+AnyProblem = TypeVar("AnyProblem", bound=Any)  # this family's, or the sampler's
 LARGEST_COPY = 256 << 20  # bytes of a head
 
 
@@ -29,6 +31,13 @@ def unfit_for_hopper(weight: Tensor) -> str | None:
 def aligned(backend: str, weight: Tensor) -> Tensor:
     """The head itself, or a copy if the Hopper kernel cannot read it."""
     return weight if backend != "hopper" or in_whole_rows(weight) else backends.module("logp.rows").padded_copy(weight)
+
+
+def by_rows(p: AnyProblem) -> AnyProblem:
+    """With a copy of transposed logits. A kernel that walks a row would use one value of each line that it reads."""
+    if p.x.ndim == 2 and p.x.stride(0) == 1 and p.x.stride(1) != 1:
+        return p._replace(x=backends.module("logp.rows").padded_copy(p.x))
+    return p
 
 
 def tile_backend(backend: str) -> ModuleType:
@@ -58,7 +67,7 @@ def run_here(half: str, p: Problem, *arguments: object) -> None:
         elif p.support is not None:
             getattr(backends.module(f"logp.support_{half}"), half)(p, *arguments)
         elif p.weight is None:  # memory bounds it, so Triton is the tuned path on Hopper too
-            getattr(backends.module("logp.from_logits"), half)(p, *arguments)
+            getattr(backends.module("logp.from_logits"), half)(by_rows(p), *arguments)
         else:
             getattr(backends.module(f"logp.linear_{half}"), half)(tile_backend(backend), p, *arguments)
 

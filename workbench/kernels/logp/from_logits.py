@@ -24,6 +24,7 @@ from workbench.kernels.logp.softmax import (
 )
 
 LONG_ROW = 8192  # from here on, loading ahead through shared memory pays
+FEW_ROWS = 256  # so few leave room on the card for four times the warps
 VARYING = ["inner", "outer_stride", "inner_stride", "targets", "temperatures", "ignore_index"]
 
 
@@ -101,8 +102,11 @@ def _block(vocab: int, most: int) -> int:
 
 def forward(p: Problem, scores: Scores) -> None:
     block, stages = _block(p.vocab, 2048), 3 if p.vocab >= LONG_ROW else 1
+    warps, other = (block // 128, block // 512) if p.rows <= FEW_ROWS else (block // 512, block // 128)
     # Fused multiply-adds would be formed differently for different layouts.
-    _forward[(p.rows,)](*_arguments(p), *scores[:3], block, stages, num_warps=block // 512, enable_fp_fusion=False)
+    _forward[(p.rows,)](
+        *_arguments(p), *scores[:3], block, stages, num_warps=warps, other_warps=other, enable_fp_fusion=False
+    )
 
 
 def backward(

@@ -47,13 +47,16 @@ def tile_defines(itemsize: int) -> jit.Defines:
     return ("BM", BM), ("BN", BN), ("BK", 128 // itemsize), ("STAGES", STAGES)
 
 
-def defines(*flags: bool) -> jit.Defines:
-    return *zip(FLAGS, flags, strict=True), *tile_defines(itemsize=2)
+def defines(*flags: bool, halves: int = 2) -> jit.Defines:
+    return *zip(FLAGS, flags, strict=True), *tile_defines(itemsize=2), ("HALVES", halves)
 
 
 @functools.cache
-def _kernel(device: int, *flags: bool) -> jit.Kernel:
-    return jit.load("logp_tiles", defines(*flags), device, THREADS, shared_bytes())
+def _kernels(device: int, *flags: bool) -> list[jit.Kernel]:
+    """For at most half a tile of rows, and for more."""
+    both = [defines(*flags, halves=halves) for halves in (1, 2)]
+    jit.compile_together("logp_tiles", both)
+    return [jit.load("logp_tiles", each, device, THREADS, shared_bytes()) for each in both]
 
 
 def tile_columns(weight: Tensor) -> int:
@@ -61,8 +64,9 @@ def tile_columns(weight: Tensor) -> int:
 
 
 def run(job: Job) -> None:
-    kernel = _kernel(
-        job.hidden.device.index,
+    rows, depth = job.hidden.shape
+    kernel = _kernels(
+        job.hidden.get_device(),
         job.hidden.dtype == torch.bfloat16,
         job.partials is not None,
         job.out is not None,
@@ -70,8 +74,7 @@ def run(job: Job) -> None:
         job.entropy,
         job.bias is not None,
         job.softcap is not None,
-    )
-    rows, depth = job.hidden.shape
+    )[rows > BM // 2]
     if rows == 0 or job.columns == 0:
         return
     plan = schedule(kernel.device, rows, depth * 2, -(-job.columns // BN))

@@ -96,7 +96,8 @@ def _gather(
 
 @kernel("rows")
 def _copy(matrix: Ptr, row_stride: Int, step: Int, rows: Int, depth: Int, out: Ptr, pitch: Int) -> None:
-    row, column = tl.program_id(0) * 32 + tl.arange(0, 32), tl.program_id(1) * 128 + tl.arange(0, 128)
+    across = tl.cdiv(depth, 64)
+    row, column = tl.program_id(0) // across * 64 + tl.arange(0, 64), tl.program_id(0) % across * 64 + tl.arange(0, 64)
     values = load_rows(matrix, row.to(tl.int64) * row_stride, column, step, row < rows, depth)
     store_rows(out, row.to(tl.int64) * pitch, column, values, row < rows, pitch)
 
@@ -105,7 +106,7 @@ def padded_copy(matrix: Tensor) -> Tensor:
     """`copy_` takes twice as long over rows that are not aligned."""
     rows, depth = matrix.shape
     out = padded(matrix, rows, depth)
-    _copy[-(-rows // 32), -(-depth // 128)](matrix, *matrix.stride(), rows, depth, out, out.stride(0))
+    _copy[(-(-rows // 64) * -(-depth // 64),)](matrix, *matrix.stride(), rows, depth, out, out.stride(0))
     return out
 
 

@@ -69,9 +69,9 @@ def head_arguments(weight: Tensor) -> tuple[object, ...]:
 
 
 def padded_bias(bias: Tensor | None) -> Tensor | None:
-    """In fp32, and a tile longer, so that a kernel reads it without a mask."""
+    """In fp32, and a tile longer, so that a kernel reads it without a mask. What it reads there is dropped."""
     if bias is None:
         return None
-    longer = bias.new_zeros(len(bias) + COLUMNS, dtype=torch.float32)
-    longer[: len(bias)] = bias
+    longer = bias.new_empty(bias.shape[0] + COLUMNS, dtype=torch.float32)
+    longer[:-COLUMNS].copy_(bias)
     return longer

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from workbench.kernels import backends
-from workbench.kernels.logp.dispatch import aligned, tile_backend, unfit_for_hopper
+from workbench.kernels.logp.dispatch import aligned, by_rows, tile_backend, unfit_for_hopper
 from workbench.kernels.sampling.problem import Problem, Sample, Settings
 
 HOPPER_VOCAB = (1 << 19) - 1  # a tally has 19 bits for its count
-TOO_NARROW = 4096  # tokens; up to here the Hopper kernel leaves most of its threads idle, and Triton's is faster
 
 
 def _empty(p: Problem) -> Sample:
@@ -35,10 +34,9 @@ def _run(p: Problem) -> Sample:
         if backend == "torch":
             backends.module("sampling.chunked").sample(p, out)
             return out
-        tuned = backend == "hopper" and (p.vocab > TOO_NARROW or p.backend is not None)
-        sampler = backends.module("sampling.hopper" if tuned else "sampling.portable")
+        sampler = backends.module("sampling.hopper" if backend == "hopper" else "sampling.portable")
         if p.weight is None:
-            sampler.from_logits(p, out)
+            sampler.from_logits(by_rows(p), out)
         else:
             for slab in backends.module("sampling.head").slabs(tile_backend(backend), p, aligned(backend, p.weight)):
                 sampler.from_summaries(p, slab, out)

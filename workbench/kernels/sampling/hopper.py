@@ -12,7 +12,7 @@ from workbench.kernels import backends, jit
 from workbench.kernels.logp.problem import as_rows
 from workbench.kernels.sampling.problem import Problem, Sample, Settings, Slab, kinds_of_row
 
-THREADS, WIDTH = 512, 128
+WIDTH = 128
 FLAGS = "ALIGNED", "SUMMARISED", "GREEDY", "TOP_K", "TOP_P", "MIN_P", "UNFILTERED"
 LARGEST_CLUSTER = 8
 SHARE = 8192  # logits; a block with fewer is not worth its place in a cluster
@@ -28,15 +28,21 @@ def _setting(value: Any) -> tuple[Any, ...]:
     return value.data_ptr(), 0, 0, value.itemsize if value.ndim else 0, value.itemsize
 
 
-def defines(dtype: torch.dtype, width: int, *flags: bool) -> jit.Defines:
+def threads_for(vocab: int) -> int:
+    """A narrow row would leave most of a large block idle. Only the largest can share a row."""
+    return 128 if vocab <= 4096 else 256 if vocab < 2 * SHARE else 512
+
+
+def defines(dtype: torch.dtype, width: int, threads: int, *flags: bool) -> jit.Defines:
     types = ("BF16", dtype == torch.bfloat16), ("FP16", dtype == torch.float16)
-    return *types, *zip(FLAGS, flags, strict=True), ("WIDTH", width), ("THREADS", THREADS)
+    return *types, *zip(FLAGS, flags, strict=True), ("WIDTH", width), ("THREADS", threads)
 
 
 @functools.cache
 def _kernel(device: int, vocab: int, dtype: torch.dtype, width: int, *flags: bool) -> jit.Kernel:
     tile_bytes = 8 + 4 + 2  # its tally, its maximum, and its place among the active tiles
-    return jit.load("sample", defines(dtype, width, *flags), device, THREADS, -(-vocab // width) * tile_bytes)
+    threads = threads_for(vocab)
+    return jit.load("sample", defines(dtype, width, threads, *flags), device, threads, -(-vocab // width) * tile_bytes)
 
 
 def cluster_size(rows: int, vocab: int, multiprocessors: int) -> int:

@@ -38,7 +38,9 @@ class Filters(NamedTuple):
 @triton.jit
 def key_of(z: Val, token: Val) -> Val:
     bits = tl.where(z == 0, 0.0, z).to(tl.int32, bitcast=True)
-    return (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) << ID_BITS | tl.cast(LAST_ID - token, tl.uint32).to(tl.int64)
+    return (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) << ID_BITS | tl.cast(-token + LAST_ID, tl.uint32).to(
+        tl.int64
+    )
 
 
 @triton.jit

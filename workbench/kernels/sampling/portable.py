@@ -19,7 +19,7 @@ from workbench.kernels.sampling.summaries import MOST_TILES, summarise
 from workbench.kernels.sampling.wide import draw_by_tiles
 
 NARROW = 8192  # tokens
-REGISTERS, BY_WARP = 128, 512
+REGISTERS, BY_WARP, WARPS = 128, 512, 8
 ADDRESSING = "inner", "outer_stride", "inner_stride", "first"
 SETTINGS = "temperatures", "t_stride", "top_ks", "k_stride", "top_k", "top_ps", "p_stride", "min_ps", "m_stride"
 DRAW = "seeds", "seed_stride", "seed", "offsets", "offset_stride", "offset"
@@ -118,7 +118,7 @@ def _narrow(p: Problem, out: Sample, logits: Tensor, first: int, rows: int) -> N
 def _wide(p: Problem, out: Sample, slab: Slab, row_first: int) -> None:
     rows, tiles = len(slab.summaries), max(1 << (slab.summaries.shape[1] - 1).bit_length(), FEW.value)
     scratch = out.token.new_empty(rows * (2 * tiles + MANY.value))
-    _launch(p, out, slab.logits, row_first, slab.first, rows, slab.summaries, scratch, tiles, slab.width, 8)
+    _launch(p, out, slab.logits, row_first, slab.first, rows, slab.summaries, scratch, tiles, slab.width, WARPS)
 
 
 def from_summaries(p: Problem, slab: Slab, out: Sample) -> None:

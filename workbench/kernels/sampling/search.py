@@ -9,6 +9,7 @@ from workbench.kernels.sampling.shortlist import cut_among
 
 MANY = tl.constexpr(2048)  # keys that a program can hold
 WALK = tl.constexpr(4096)  # logits at once
+STAGES = tl.constexpr(int(__import__("os").environ.get("ST", 3)))
 REACH = tl.constexpr(24.0)  # below the top logit; a search starts there, not at tokens that are masked with -1e9
 
 
@@ -79,17 +80,30 @@ def cut_in_row(
             a, b, c = _quarter(row, low, high, 1), _quarter(row, low, high, 2), _quarter(row, low, high, 3)
             from_a = tl.zeros((max(WALK // WIDTH, 1),), tl.int64)
             from_b, from_c = from_a, from_a
-            for start in range(0, count, from_a.shape[0]):
+            least, most = (
+                tl.full(from_a.shape, float("inf"), tl.float32),
+                tl.full(from_a.shape, -float("inf"), tl.float32),
+            )
+            for start in tl.range(0, count, from_a.shape[0], num_stages=STAGES):
                 _, _, z, key = _load_active(row, active, count, start, WIDTH)
                 weight = tl.where(key <= high, tl.where(by_mass, mass_of(z, row), 1), 0)
                 from_a += tl.sum(tl.where(key >= a, weight, 0), 1)
                 from_b += tl.sum(tl.where(key >= b, weight, 0), 1)
                 from_c += tl.sum(tl.where(key >= c, weight, 0), 1)
+                least = tl.minimum(least, tl.min(tl.where(key >= low, z, float("inf")), 1))
+                most = tl.maximum(most, tl.max(tl.where(key <= high, z, -float("inf")), 1))
+            low, high = (
+                tl.maximum(low, key_of(tl.min(least, 0), row.vocab - 1)),
+                tl.minimum(high, key_of(tl.max(most, 0), 0)),
+            )
             passed = tl.zeros_like(goal)
             for nth in tl.static_range(3):
                 edge, weight_from = (a, b, c)[nth], tl.sum((from_a, from_b, from_c)[nth], 0)
                 short = weight_from < goal
-                low, high = tl.where(short, low, tl.maximum(low, edge)), tl.where(short, edge - 1, high)
+                low, high = (
+                    tl.where(short, low, tl.maximum(low, edge)),
+                    tl.where(short, tl.minimum(high, edge - 1), high),
+                )
                 passed = tl.where(short, weight_from, passed)
             goal -= passed
     held = listed(keys, found, low, MANY)
@@ -105,7 +119,7 @@ def tally(
     tl.store(by_tile + tl.arange(0, TILES), 0)
     tl.debug_barrier()
     kept = tl.zeros((max(WALK // WIDTH, 1),), tl.int32)
-    for start in range(0, count, kept.shape[0]):
+    for start in tl.range(0, count, kept.shape[0], num_stages=STAGES):
         tile, exists, z, key = _load_active(row, active, count, start, WIDTH)
         tl.store(by_tile + tile, tl.sum(tl.where(key >= cut, mass_of(z, row), 0), 1), exists)
         kept += tl.sum((key >= cut).to(tl.int32), 1)

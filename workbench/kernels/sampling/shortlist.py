@@ -10,20 +10,33 @@ FEW = tl.constexpr(128)  # keys that are compared in pairs
 
 
 @triton.jit
+def _in_30_bits(weights: Val, goal: Val) -> tuple[Val, Val]:
+    """The same shares of a smaller total, since sums in 32 bits take a fraction of the time."""
+    total = tl.maximum(tl.sum(weights, 0), 1)
+    shift = tl.maximum((total.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127 - 29, 0).to(tl.int64)
+    small = ((weights + (tl.full((), 1, tl.int64) << shift >> 1)) >> shift).to(tl.int32)
+    all_small = tl.sum(small, 0)
+    scaled = tl.ceil(goal.to(tl.float64) * (all_small.to(tl.float64) / total.to(tl.float64))).to(tl.int32)
+    return small, tl.where(goal > total, 2**31 - 1, tl.maximum(tl.minimum(scaled, all_small), 1))
+
+
+@triton.jit
 def _by_bisection(row: Row, keys: Val, weights: Val, goal: Val, low: Val) -> Val:
     """Finds the cut's logit a bit at a time, down to the last that its type has. Ties then count in their order."""
     LAST: tl.constexpr = 23 - row.logits.dtype.element_ty.fp_mantissa_width
+    if weights.dtype == tl.int64:
+        weights, goal = _in_30_bits(weights, goal)
     logits = (keys >> ID_BITS).to(tl.int32)
-    floor, bit, excess = tl.full((), -(2**31), tl.int64), tl.full((), 2**31, tl.int64), tl.sum(weights, 0) - goal
-    while (bit >= 2**LAST) & (excess > 0):
-        more = tl.sum(tl.where(logits >= (floor + bit).to(tl.int32), weights, 0), 0) - goal
-        floor, excess, bit = tl.where(more >= 0, floor + bit, floor), tl.where(more >= 0, more, excess), bit >> 1
-    cut = floor << ID_BITS
+    floor, bit, excess = tl.full((), -(2**31), tl.int32), tl.full((), 31, tl.int32), tl.sum(weights, 0) - goal
+    while (bit >= LAST) & (excess > 0):
+        higher = floor ^ (tl.full((), 1, tl.int32) << bit)
+        more = tl.sum(tl.where(logits >= higher, weights, 0), 0) - goal
+        floor, excess, bit = tl.where(more >= 0, higher, floor), tl.where(more >= 0, more, excess), bit - 1
     if excess > 0:
-        ties = tl.where(logits >> LAST == (floor >> LAST).to(tl.int32), weights, 0)
+        ties = tl.where(logits >> LAST == floor >> LAST, weights, 0)
         cut = tl.max(tl.where((ties > 0) & (tl.sum(ties, 0) - tl.cumsum(ties, 0) <= excess), keys, low), 0)
-    elif weights.dtype == tl.int64:  # some keys above the floor may have no mass
-        cut = tl.where(excess < 0, low, tl.min(tl.where((keys >= cut) & (weights > 0), keys, 2**63 - 1), 0))
+    else:
+        cut = tl.where(excess < 0, low, tl.min(tl.where((logits >= floor) & (weights > 0), keys, 2**63 - 1), 0))
     return cut
 
 

@@ -33,14 +33,14 @@ def _bound(row: Row, tops: Val, f: Filters, mass: Val) -> Val:
     cut = lowest_key(row, tl.where(f.top_k > 0, tl.where(f.top_p < 1, 0.0, f.min_p), tl.maximum(f.min_p, by_top_p)))
     # Each maximum is some token's logit, so the tokens reach the goal no later than the maxima do.
     if f.top_k > FEW:
-        tiles = key_of(tops, LAST_ID - tl.arange(0, tops.shape[0]))
+        tiles = key_of(tops, -tl.arange(0, tops.shape[0]) + LAST_ID)
         reached = cut_among(row, tiles, (tiles >= cut).to(tl.int32), tl.cast(f.top_k, tl.int32), cut)
         cut = tl.maximum(with_its_ties(reached), cut)
     elif (f.top_k > 0) | (f.top_p < 1):
         maxima = tl.max(tl.reshape(tops, (tops.shape[0] // FEW, FEW)), 0)
         weights = tl.where(f.top_k > 0, 1, mass_of(maxima, row))
         goal = tl.where(f.top_k > 0, f.top_k, goal_of(f.top_p, mass))
-        reached = cut_among(row, key_of(maxima, LAST_ID - tl.arange(0, FEW)), weights, goal, cut)
+        reached = cut_among(row, key_of(maxima, -tl.arange(0, FEW) + LAST_ID), weights, goal, cut)
         cut = tl.maximum(with_its_ties(reached), cut)
     return cut
 

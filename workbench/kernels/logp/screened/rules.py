@@ -5,6 +5,7 @@ from workbench.kernels.logp.problem import Problem
 # Token v is in part v % PARTS. Each part meets its own rounding of the hidden states, and their errors cancel.
 PARTS = 8
 LARGEST_HEAD = 1 << 21, 16_384  # tokens and channels: a program holds a row's tiles, or its channels
+SMALLEST_HEAD = 16_384, 512  # below either, the exact kernels are faster
 SAMPLE = 256  # rows of the head that stand for all, in its mean and spread
 COMMON = 32  # the first 1 / COMMON of a vocabulary holds the frequent tokens
 HIDDEN_TOP = 384.0  # what a row's largest value is scaled to
