@@ -47,6 +47,12 @@ def choose(backend: str | None, device: torch.device, unfit: str | None) -> str:
     return backend
 
 
+def in_whole_rows(matrix: Tensor) -> bool:
+    """Whether TMA can read it: its rows are contiguous, apart, and on 16-byte boundaries."""
+    pitch, step = matrix.stride()
+    return step == 1 and pitch >= matrix.shape[1] and (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0
+
+
 def on_device_of(x: Tensor) -> Any:
     return torch.cuda._DeviceGuard(x.get_device() if x.is_cuda else -1)
 

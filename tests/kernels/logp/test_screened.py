@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import workbench as wb
+from tests.kernels.guards import Guarded
 from tests.kernels.logp.oracle import as_tuple, assert_screened, leaves, shaped, upstream
 from tests.kernels.paths import GPU, GPU_PATHS, Path, bf16, compiled, each_gpu_path, each_path, each_type, fp32, param
 from workbench.kernels.logp import reference
@@ -108,21 +109,18 @@ def test_many_rows(path, workspace, scored):
 
 @pytest.mark.parametrize("path", [param("triton", "cpu", fp32), *GPU_PATHS])
 @pytest.mark.parametrize("workspace", [DEFAULT, 1 << 30])
-def test_what_new_memory_holds_changes_no_bit(path, workspace, monkeypatch):
+def test_what_new_memory_holds_changes_no_bit(path, workspace):
     hidden, weight, target = shaped(path, vocab=1100 if path.device == "cpu" else None)
-    target[1], bias, new_empty = -100, path.randn(len(weight)), torch.Tensor.new_empty
+    target[1], bias = -100, path.randn(len(weight))
 
-    def results(byte):
-        def filled(*arguments, **options):
-            (tensor := new_empty(*arguments, **options)).untyped_storage().fill_(byte)
-            return tensor
-
-        monkeypatch.setattr(torch.Tensor, "new_empty", filled)
+    def results():
         inputs = leaves(hidden, weight, bias)
         logp = screened(path, *inputs[:2], target, inputs[2], workspace=workspace)
         return logp, *torch.autograd.grad(logp.sum(), inputs)
 
-    assert all(torch.equal(a, b) for a, b in zip(results(0), results(0xFF), strict=True))
+    with Guarded(path.device) as guard:
+        among_nan = results()
+    assert all(map(torch.equal, among_nan, results())) and not guard.touched()
 
 
 @pytest.mark.parametrize("path", [param("triton", "cpu", fp32), *GPU_PATHS])

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from workbench.kernels import launch
+from workbench.kernels import backends, launch
 from workbench.kernels.attention.problem import LONGEST, Problem, strides
 from workbench.kernels.attention.steps import add_tile, empty_state, part, query_arguments, query_rows, store_result
 from workbench.kernels.attention.tiles import Tile, tile_on
@@ -114,10 +114,8 @@ def _attend(
 
 def _descriptors(matrix: Tensor | None, tile: Tile, *heights: int) -> list[TensorDescriptor | None]:
     """One for each height but 0, where the card and the layout allow it. They give zeros outside the matrix."""
-    if matrix is not None and tile.described:
-        pitch, step = matrix.stride()
-        if step == 1 and pitch >= matrix.shape[1] and (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0:
-            return [TensorDescriptor.from_tensor(matrix, [rows, tile.width]) if rows else None for rows in heights]
+    if matrix is not None and tile.described and backends.in_whole_rows(matrix):
+        return [TensorDescriptor.from_tensor(matrix, [rows, tile.width]) if rows else None for rows in heights]
     return [None] * len(heights)
 
 

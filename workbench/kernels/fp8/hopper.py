@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.kernels import jit
+from workbench.kernels import backends, jit
 from workbench.kernels.fp8 import tiles
 from workbench.kernels.fp8.problem import Product, as_bytes, empty_operand, empty_scales, groups_in
 from workbench.kernels.fp8.tiles import Plan, Tile
@@ -100,10 +100,7 @@ def _launch_for(device: int, kind: Kind, m: int, n: int, k: int) -> Launch:
 
 def _readable(q: Tensor) -> Tensor:
     """The operand itself, or a copy if TMA cannot read it."""
-    pitch, step = q.stride()
-    if step == 1 and (q.data_ptr() | pitch) % 16 == 0 and pitch >= q.shape[1]:
-        return q
-    return as_bytes(empty_operand(q)).copy_(as_bytes(q))
+    return q if backends.in_whole_rows(q) else as_bytes(empty_operand(q)).copy_(as_bytes(q))
 
 
 def _readable_scales(scales: Tensor) -> Tensor:

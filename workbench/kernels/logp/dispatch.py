@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.kernels import backends
 from workbench.kernels.logp import ranks
-from workbench.kernels.logp.problem import STATS, Gradients, Problem, Scores, Upstream, in_whole_rows
+from workbench.kernels.logp.problem import STATS, Gradients, Problem, Scores, Upstream
 from workbench.kernels.logp.screened.kept import elements as screened_elements
 from workbench.kernels.logp.workspace import kept_elements
 
@@ -21,7 +21,7 @@ LARGEST_COPY = 256 << 20  # bytes of a head
 def unfit_for_hopper(weight: Tensor) -> str | None:
     if weight.dtype == torch.float32:
         return "needs bf16 or fp16, got torch.float32"
-    if weight.nbytes > LARGEST_COPY and not in_whole_rows(weight):
+    if weight.nbytes > LARGEST_COPY and not backends.in_whole_rows(weight):
         return (
             f"needs each row of so large a weight contiguous and on a 16-byte boundary, got strides {weight.stride()}"
         )
@@ -30,7 +30,9 @@ def unfit_for_hopper(weight: Tensor) -> str | None:
 
 def aligned(backend: str, weight: Tensor) -> Tensor:
     """The head itself, or a copy if the Hopper kernel cannot read it."""
-    return weight if backend != "hopper" or in_whole_rows(weight) else backends.module("logp.rows").padded_copy(weight)
+    if backend != "hopper" or backends.in_whole_rows(weight):
+        return weight
+    return backends.module("logp.rows").padded_copy(weight)
 
 
 def by_rows(p: AnyProblem) -> AnyProblem:

@@ -62,12 +62,6 @@ class Gradients(NamedTuple):
     bias: Tensor | None
 
 
-def in_whole_rows(matrix: Tensor) -> bool:
-    """Whether TMA can read it: its rows are contiguous, apart, and on 16-byte boundaries."""
-    pitch, step = matrix.stride()
-    return step == 1 and pitch >= matrix.shape[1] and (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0
-
-
 def as_rows(x: Tensor) -> Tensor:
     """Views [..., D] as [outer, inner, D], which covers `x[:, :-1]`. Only rows that need three strides are copied."""
     *shape, depth = x.shape

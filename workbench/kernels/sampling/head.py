@@ -6,9 +6,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from workbench.kernels.backends import in_whole_rows
 from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp import workspace
-from workbench.kernels.logp.problem import in_whole_rows
 from workbench.kernels.logp.rows import Packing, addressing, load_rows, padded, row_block, row_grid, store_rows
 from workbench.kernels.logp.softmax import row_offset, scale_of
 from workbench.kernels.logp.tiles import Backend, Job, padded_bias

@@ -101,10 +101,8 @@ def _place_kept(
         index = start + tl.arange(0, BLOCK)
         gradient = tl.load(of_z + row * CAPACITY + index, index < end, 0.0)
         tile, column = place_of(tl.load(tokens + row * CAPACITY + index, index < end, 0), part_tiles)
-        mine, light = (
-            (index < end) & (tile >= first_tile) & (tile < first_tile + tiles),
-            is_light(gradient, index, factor),
-        )
+        mine = (index < end) & (tile >= first_tile) & (tile < first_tile + tiles)
+        light = is_light(gradient, index, factor)
         value = tl.where(light, gradient, 0.0) / tl.where(light, factor, 1.0)
         value = value * gain_of(tile) if scales is None else value / tl.load(scales + tile * WIDTH + column, mine, 1.0)
         tl.store(block + here * pitch + (tile - first_tile) * WIDTH + column, encode_e4m3(value, NATIVE), mine)

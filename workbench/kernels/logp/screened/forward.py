@@ -14,8 +14,8 @@ from workbench.kernels.logp.screened import head, hidden
 from workbench.kernels.logp.screened.frame import find_frame
 from workbench.kernels.logp.screened.kept import Kept, views
 from workbench.kernels.logp.screened.rescore import EXACT, SCREENED, SUMMARY, VERDICT, rescore
-from workbench.kernels.logp.screened.rules import PARTS
-from workbench.kernels.logp.screened.tiles import LINE, Backend, Job, backend_named, empty_codes, pieces
+from workbench.kernels.logp.screened.rules import CODE_LINE, PARTS
+from workbench.kernels.logp.screened.tiles import Backend, Job, backend_named, empty_codes, pieces
 from workbench.kernels.logp.softmax import STATS
 from workbench.kernels.logp.workspace import ROWS, even_parts, round_up
 
@@ -48,7 +48,9 @@ def _screen(backend: Backend, p: Problem, kept: Kept, scores: Scores) -> None:
     # Each slab of rows rounds the head again, so the rows' sums come first. The rest holds as many parts as fit.
     tiles, columns = PARTS * kept.part_tiles, kept.part_tiles * width
     slab = even_parts(p.rows, kept.scratch * 5 // 8 // (16 * tiles), ROWS)
-    at_once = even_parts(PARTS, (kept.scratch - 16 * tiles * slab) // ((columns + slab) * round_up(depth, LINE)), 1)
+    at_once = even_parts(
+        PARTS, (kept.scratch - 16 * tiles * slab) // ((columns + slab) * round_up(depth, CODE_LINE)), 1
+    )
 
     rounded = head.empty_head(p, frame, at_once * kept.part_tiles, width)
     copies, partials = empty_codes(frame, at_once * slab, depth), frame.new_empty((slab, tiles, 4))

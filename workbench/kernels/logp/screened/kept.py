@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from workbench.kernels.logp.problem import Problem
-from workbench.kernels.logp.screened.rules import CAPACITY, FRAME, PARTS, RECORD, SUMMARY
+from workbench.kernels.logp.screened.rules import CAPACITY, CODE_LINE, FRAME, PARTS, RECORD, SUMMARY
 from workbench.kernels.logp.workspace import DEFAULT, LINE, ROWS, round_up
 
 WHOLE_TILES = 384  # tokens, at any back end's width
@@ -45,7 +45,7 @@ def _floats(p: Problem) -> tuple[list[int], int, int]:
     rows, depth, columns = round_up(p.rows, ROWS), p.x.shape[-1], round_up(-(-p.vocab // PARTS), WHOLE_TILES)
     by_row = [rows * size for size in (CAPACITY, CAPACITY, SUMMARY, 1, 1, RECORD)]
     fixed = [*by_row, round_up(FRAME * depth, LINE), PARTS * columns]
-    return fixed, rows * (columns // 8 + columns // 64), PARTS * columns * round_up(depth, 128) // 4
+    return fixed, rows * (columns // 8 + columns // 64), PARTS * columns * round_up(depth, CODE_LINE) // 4
 
 
 def elements(p: Problem) -> int:
@@ -78,7 +78,7 @@ def views(p: Problem, buffer: Tensor | None, width: int) -> Kept:
         scales,
         codes.view(torch.int32).view(rows, tiles * width // 8),
         tops.view(rows, tiles, 2),
-        head.view(torch.uint8).as_strided((slots, depth), (round_up(depth, 128), 1)),
+        head.view(torch.uint8).as_strided((slots, depth), (round_up(depth, CODE_LINE), 1)),
         part_tiles,
         p.workspace - 4 * room,
     )

@@ -12,9 +12,8 @@ HIDDEN_TOP = 384.0  # what a row's largest value is scaled to
 LARGEST = 448.0  # in e4m3
 GOLDEN = 0.6180339887  # its multiples spread evenly, however many are taken
 STEP = 0.8  # bits between the levels of a saved logit. A finer one would reach less far, which costs more
-STEP_BIAS = (
-    0.023  # in steps: what that rounding adds to a mass on average, by log2(sinh(a) / a) with a = STEP ln(2) / 2
-)
+# In steps: what that rounding adds to a mass on average, by log2(sinh(a) / a) with a = STEP ln(2) / 2.
+STEP_BIAS = 0.023
 LEAN = 4 / 3  # the most that a token's gradient is corrected by: see head.py
 MASKED = -1e30  # stands for -inf where that would make a NaN
 
@@ -45,6 +44,7 @@ SCREENED, ONLY_LOGP, EXACT = range(3)
 # and the row's packed position, as an integer.
 SUMMARY = 8
 VERDICT, COUNT, CEILING, TOTAL, MOMENT, POSITION = range(6)
+CODE_LINE = 128  # bytes; each row of FP8 codes starts on one
 RECORD, FRAME = 16, 5  # a row's floats in tiles.py, and a channel's in frame.py
 
 

@@ -24,7 +24,6 @@ from workbench.kernels.logp.screened.product import Product
 from workbench.kernels.logp.workspace import ROWS, round_up
 
 LARGEST = tl.constexpr(rules.LARGEST)
-LINE = 128  # bytes
 RECORD = tl.constexpr(rules.RECORD)  # `Row` in csrc/screened_tiles.cu
 GAIN, OFFSET, ALONG, SCALE, ORIGIN, CONSTANT, SLOPE, TARGET, PICKED = map(tl.constexpr, range(9))
 # Beyond the job's: the standard error of a usual logit and of the worst; the sum of the stored gradient; and the
@@ -98,7 +97,7 @@ def native(x: Tensor) -> bool:
 
 def empty_codes(like: Tensor, rows: int, columns: int) -> Tensor:
     """Bytes, with whole cache lines for each row."""
-    return like.new_empty((rows, round_up(columns, LINE)), dtype=torch.uint8)[:, :columns]
+    return like.new_empty((rows, round_up(columns, rules.CODE_LINE)), dtype=torch.uint8)[:, :columns]
 
 
 @triton.jit
