@@ -54,11 +54,11 @@ class Launcher:
         """`other_warps` is what another row count takes for `num_warps`. That variant is compiled now too."""
         driver = triton.runtime.driver.active
         device = driver.get_current_device()
-        key = device, *self.function.device_caches[device][-1](*arguments)[1], *options.values()
-        if (compiled := self.compiled.get(key)) is None:
-            compiled = self.compiled[key] = self.function.run(*arguments, grid=None, warmup=True, **options)
-            if other_warps:
-                self.function.run(*arguments, grid=None, warmup=True, **options | {"num_warps": other_warps})
+        kinds = self.function.device_caches[device][-1](*arguments)[1]
+        if (compiled := self.compiled.get((device, *kinds, *options.values()))) is None:
+            for each in [options | {"num_warps": other_warps}] * bool(other_warps) + [options]:
+                compiled = self.function.run(*arguments, grid=None, warmup=True, **each)
+                self.compiled[device, *kinds, *each.values()] = compiled
         if x and y:
             stream, hooks = driver.get_current_stream(device), (None, None, None)
             compiled.run(x, y, 1, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments)

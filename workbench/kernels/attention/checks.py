@@ -5,10 +5,12 @@ from torch import Tensor
 from workbench.kernels import expect
 from workbench.kernels.attention.problem import LONGEST, WIDEST, Problem
 
+NEVER = 2 * LONGEST + 1  # a ratio whose first compressed row no query reaches
 
-def _count(name: str, value: object, least: int, why: str = "") -> int:
-    if not least <= (count := expect.whole(name, value)) <= LONGEST:
-        raise ValueError(f"{name} must be from {least}{why} to {LONGEST}, got {value!r}")
+
+def _count(name: str, value: object, least: int, why: str = "", most: int = LONGEST) -> int:
+    if not least <= (count := expect.whole(name, value)) <= most:
+        raise ValueError(f"{name} must be from {least}{why} to {most}, got {value!r}")
     return count
 
 
@@ -66,10 +68,10 @@ def checked(
         _choice_of_rows(q, compressed, indices, mask)
 
     window = _count("window", window, 0, " (all rows)") or LONGEST
-    ratio = 1 if ratio is None else _count("ratio", ratio, 1)
+    ratio = 1 if ratio is None else _count("ratio", ratio, 1, most=NEVER)
     if compressed is not None and (compressed.shape[0] == 0 or (indices is not None and indices.shape[1] == 0)):
-        # A row that no query reaches, so that a prompt's first tokens take the same kernel as the rest.
-        compressed, ratio = compressed.new_zeros(1, dim), 2 * LONGEST + 1
+        # Stand-ins, so that a prompt's first tokens take the same kernel as the rest.
+        compressed, ratio = compressed.new_zeros(1, dim), NEVER
         indices, mask = (None if x is None else x.new_zeros(tokens, 1) for x in (indices, mask))
     position = history if position is None else _count("position", position, history, " (the rows of kv before q's)")
     scale = dim**-0.5 if scale is None else expect.number("scale", scale, zero=True)
