@@ -79,7 +79,7 @@ def _tile(device: torch.device, dtype: torch.dtype, dim: int) -> Tile:
     """That for 64 heads of one query, but with rows for four warps where they have the registers."""
     tile = tile_on(device, dtype, 64, dim)
     if tile.width <= (128 if dtype == torch.float32 else 256) and (INTERPRETED or launch.shared_kib(device) > 160):
-        return Tile(4, 64, 0, 32 if dtype == torch.float32 else 64, tile.width, tile.width)
+        return Tile(4, 64, 0, 32 if dtype == torch.float32 or dim % 2 else 64, tile.width, tile.width)
     return tile
 
 

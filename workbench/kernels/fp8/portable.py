@@ -1,6 +1,7 @@
 """The product in portable Triton, a tile of the result a program."""
 
 import functools
+import math
 
 import torch
 import triton
@@ -45,6 +46,7 @@ def _multiply(
     a_scales_group: tl.int64,
     b_scales_row: tl.int64,
     b_scales_group: tl.int64,
+    WHOLE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     ENCODING: tl.constexpr,
@@ -55,7 +57,7 @@ def _multiply(
     row, column = down.to(tl.int64) * BM + tl.arange(0, BM), across.to(tl.int64) * BN + tl.arange(0, BN)
     a_row, b_row = tl.minimum(row, m - 1), tl.minimum(column, n - 1)
 
-    sums = tl.zeros((BM, BN), tl.float32)
+    sums, depth = tl.zeros((BM, BN), tl.float32), depth // WHOLE * WHOLE  # so that its mask allows wider loads
     for group in range(tl.cdiv(depth, GROUP)):
         k = group * GROUP + tl.arange(0, GROUP)
         x = operand(tl.load(a + a_row[:, None] * a_pitch + k, k[None, :] < depth, 0), ENCODING)
@@ -77,7 +79,8 @@ def multiply(p: Product) -> None:
     a, b = (x if x.stride(1) == 1 else x.contiguous() for x in map(as_bytes, (p.a, p.b)))
     arguments = (
         a, as_bytes(p.a_scales), b, as_bytes(p.b_scales), p.out, m, n, depth, a.stride(0), b.stride(0), p.out.stride(0),
-        *p.a_scales.stride(), *p.b_scales.stride(), problem.GROUP if p.blockwise else 1, p.accumulate, kind,
+        *p.a_scales.stride(), *p.b_scales.stride(), math.gcd(depth, 16), problem.GROUP if p.blockwise else 1,
+        p.accumulate, kind,
     )  # fmt: skip
     # Both are compiled, and the one with an empty grid is not run: a new row count never compiles.
     for (bm, bn), wanted in ((64, 32), m <= FEW_ROWS), ((64, 128), m > FEW_ROWS):

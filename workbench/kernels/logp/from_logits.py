@@ -21,20 +21,12 @@ from workbench.kernels.logp.softmax import (
     row_settings,
     soft_cap,
     through_cap,
+    tree_sum,
 )
 
 LONG_ROW = 8192  # from here on, loading ahead through shared memory pays
 FEW_ROWS = 256  # so few leave room on the card for four times the warps
 VARYING = ["inner", "outer_stride", "inner_stride", "targets", "temperatures", "ignore_index"]
-
-
-@triton.jit
-def _tree_sum(x: Val) -> Val:
-    """tl.sum's order follows the layout that the compiler picks. A sum of two has no order."""
-    for _ in tl.static_range(16):
-        if x.shape[0] > 1:
-            x = tl.sum(tl.reshape(x, (x.shape[0] // 2, 2)), 1)
-    return tl.sum(x, 0)
 
 
 @triton.jit
@@ -71,8 +63,9 @@ def _forward(
             z = tl.load(logits + column.to(tl.int64) * step, column < vocab, 0.0)
             skip = (column == target) | (column >= vocab)
             top, total, moment = _add_block(z, skip, top, total, moment, scale, softcap)
-    moments = _tree_sum(moment) if entropy is not None else 0.0
-    finish_row(top, _tree_sum(total), moments, picked, scale, live, blank, row, row >= 0, logp, entropy, stats)
+    moments = tl.sum(tree_sum(moment[None, :]), 0) if entropy is not None else 0.0
+    totals = tl.sum(tree_sum(total[None, :]), 0)
+    finish_row(top, totals, moments, picked, scale, live, blank, row, row >= 0, logp, entropy, stats)
 
 
 @kernel(*VARYING, "of_logp", "of_entropy")

@@ -135,3 +135,12 @@ def row_gradient(
         mass, x = exponential(picked, top, scale)
         constant, hit = constant + offset, hit + mass * (offset + slope * x)
     return top, constant, slope, through_cap(hit, picked, softcap)
+
+
+@triton.jit
+def tree_sum(x: Val) -> Val:
+    """Of each row. tl.sum's order follows the layout, which follows the alignment. A sum of two has no order."""
+    for _ in tl.static_range(16):
+        if x.shape[1] > 1:
+            x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    return tl.sum(x, 1)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from workbench.kernels.launch import Int, Ptr, Val, kernel
 from workbench.kernels.logp.rows import addressing
-from workbench.kernels.logp.softmax import LARGEST, exponential, row_offset, scale_of
-from workbench.kernels.sampling.keys import UNIT, Row, load_tiles
+from workbench.kernels.logp.softmax import LARGEST, exponential, row_offset, scale_of, tree_sum
+from workbench.kernels.sampling.keys import Row, load_tiles
 from workbench.kernels.sampling.problem import Problem, Slab
 from workbench.kernels.sampling.search import WALK
 from workbench.kernels.sampling.settings import setting, setting_arguments
@@ -29,13 +29,9 @@ def _summarise(
     z, _ = load_tiles(Row(logits, step, vocab, 0.0, 0.0), tile, tile < tiles, WIDTH)
     scale, _valid = scale_of(setting(temperatures, t_stride, temperature, first + here))
     top = tl.maximum(tl.max(z, 1), -LARGEST)
-    # In integers, since the order of a sum follows the layout, which follows the row's alignment.
-    e = exponential(z, top[:, None], scale)[0]
-    total = tl.sum((tl.where(e <= 1, e, 0.0) * UNIT).to(tl.int64), 1).to(tl.float32) / UNIT
-    broken = tl.max(tl.where(e <= 1, 0, 1), 1) > 0
     mine = summaries + (here * tiles + tile) * 4
     tl.store(mine, top, tile < tiles)
-    tl.store(mine + 1, tl.where(broken, float("nan"), total), tile < tiles)
+    tl.store(mine + 1, tree_sum(exponential(z, top[:, None], scale)[0]), tile < tiles)
     tl.store(mine + 2, tl.sum((z > float("-inf")).to(tl.float32), 1), tile < tiles)
 
 
