@@ -55,7 +55,8 @@ class Launcher:
         driver = triton.runtime.driver.active
         device = driver.get_current_device()
         kinds = self.function.device_caches[device][-1](*arguments)[1]
-        if (compiled := self.compiled.get((device, *kinds, *options.values()))) is None:
+        compiled: Any = self.compiled.get((device, *kinds, *options.values()))
+        if compiled is None:
             for each in [options | {"num_warps": other_warps}] * bool(other_warps) + [options]:
                 compiled = self.function.run(*arguments, grid=None, warmup=True, **each)
                 self.compiled[device, *kinds, *each.values()] = compiled
