@@ -1,8 +1,12 @@
 """The README and the docs, against the code."""
 
 import inspect
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +17,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import workbench as wb
 from tests.kernels.causal_lm.models import ids, tiny
-from workbench import cli
+from tests.studies.checkpoints import saved
 from workbench.studies import render
 
 ROOT = Path(__file__).parents[1]
@@ -75,20 +79,33 @@ def test_each_signature_is_the_functions():
         assert all(a == b.replace(annotation=b.empty) for a, b in pairs), name
 
 
+def readers_files(folder):
+    shutil.copytree(ROOT / "notebooks", folder / "notebooks")
+    (folder / "my_module.py").write_text("from workbench import linear_logp as my_kernel")
+    saved(folder / "my/folder")
+    (folder / "prompts.jsonl").write_text('{"text": "w3 w4 w5 w9"}\n' * 20)
+    (folder / "runs/h100").mkdir(parents=True)
+    # On the CPU, no case is that of the H100's report.
+    (folder / "runs/h100/linear_logp.ipynb").symlink_to(folder / "mine/linear_logp.ipynb")
+
+
 @pytest.mark.parametrize("block", blocks("sh"))
-def test_a_command_is_understood(block):
-    """They download models or need a GPU, so they are parsed and not run."""
+def test_a_command_runs(block, tmp_path):
+    """What installs, serves or downloads is checked against what it names, and a synopsis is left out."""
+    readers_files(tmp_path)
     for line in block.splitlines():
         program, *words = shlex.split(line, comments=True)
         if program == "make":
             assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
-        elif program in ("jupyter", "papermill"):
-            paths = [ROOT / next(word for word in words if word.startswith("notebooks/"))]
-            render.parameters_for(paths, re.findall(r"-p (\S+) (\S+)", line))
-        elif program == "workbench" and "[" not in line:
-            given = cli.main.commands[words[0]].make_context(words[0], words[1:]).params
-            if words[0] == "run":
-                render.parameters_for(render.find(given["notebooks"]), given["given"])
+        elif program == "apt-get":
+            assert " ".join(words[2:]) in (ROOT / ".ci/run").read_text()
+        elif program == "jupyter" or "# downloads up to" in line:
+            assert render.find(words[-1:])
+        elif "[" not in line:
+            environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+            command = [sys.executable, "-m", program, *words]
+            result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+            assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES)
