@@ -9,7 +9,7 @@ from workbench.kernels.sampling.shortlist import cut_among
 
 MANY = tl.constexpr(2048)  # keys that a program can hold
 WALK = tl.constexpr(4096)  # logits at once
-STAGES = tl.constexpr(int(__import__("os").environ.get("ST", 3)))
+STAGES = tl.constexpr(3)
 REACH = tl.constexpr(24.0)  # below the top logit; a search starts there, not at tokens that are masked with -1e9
 
 
