@@ -5,7 +5,8 @@
 // next row. Any other takes that of search.cuh. One uniform number picks the token, in the order of the ids.
 //
 // After the read, time follows the length of the code, so the short route saves 8 us over a search by histograms.
-// What lost on an H100: blocks of 256 threads for wide rows, below batch 1,024; more blocks a row, to keep flat rows in L2.
+// What lost on an H100: blocks of 256 threads for wide rows, below batch 1,024; more blocks a row, to keep flat rows
+// in L2.
 #include "draw.cuh"
 #include "search.cuh"
 
