@@ -19,6 +19,7 @@ from workbench.kernels.sampling.summaries import MOST_TILES, summarise
 from workbench.kernels.sampling.wide import draw_by_tiles
 
 NARROW = 8192  # tokens
+# On an H100, 16 warps take up to a quarter off a few wide rows, and add 13 to 31% to many under top-k.
 REGISTERS, BY_WARP, WARPS = 128, 512, 8
 ADDRESSING = "inner", "outer_stride", "inner_stride", "first"
 SETTINGS = "temperatures", "t_stride", "top_ks", "k_stride", "top_k", "top_ps", "p_stride", "min_ps", "m_stride"
