@@ -30,7 +30,7 @@ def test_only_the_start_of_a_long_file_is_read(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.txt", "text".encode("utf-16"), "a.txt, which is not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(b"{}"), "not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(b"{}", mtime=0), "not UTF-8"),
         ("a.txt", b" \n", "holds no text"),
         ("a.jsonl", b'"one"\n\n{"text": ', "line 3 of a.jsonl is not JSON"),
         ("a.jsonl", b'{"question": "q"}', "line 1 of a.jsonl has no text in any of the fields text, "),
