@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.races import each_device, quick, softmax
-from workbench.measure.study import Unavailable
+from workbench.measure.race import race
+from workbench.measure.study import Settings, Study, Unavailable
 
 
 def statuses(rows):
@@ -40,6 +41,19 @@ def test_the_limit_is_three_times_plain_pytorchs_error(factor, status):
         return x + (1e-3 if x.dtype == torch.float32 else 0)
 
     assert quick({"plain": plain, "mine": lambda x: x + factor * 1e-3}, reference=plain)["mine"]["status"] == status
+
+
+def test_a_study_of_errors_alone_is_checked_and_takes_no_rounds():
+    calls = []
+
+    def slow(x):
+        calls.append(time.sleep(0.02))
+        return softmax(x)
+
+    study = Study("s", [{}], lambda case, device: (torch.randn(4, 9),), softmax, "slow", timed=False)
+    rows, conditions = race(study, {}, {"slow": slow, "fast": softmax, "off": torch.exp}, Settings("cpu"), {})
+    assert [row["status"] for row in rows] == ["ok", "ok", "wrong"] and conditions["timed"] is False
+    assert len(calls) == 3 and rows[0]["ms"] >= 20 and not any("speedup" in row for row in rows)
 
 
 def test_tolerances_replace_that_limit():

@@ -19,6 +19,7 @@ from workbench.report.record import RunError
         (record(mine={"status": "oom"}), 1, "#### Wrong or broken"),
         (record(mine={"status": "unavailable"}), 0, "#### Not compared"),
         (record(name="renamed"), 0, "| workbench | ok | absent |"),
+        (record(1.5, 2.0, races=[record()["races"][0] | {"timed": False}]), 0, "0 slower"),
         (record(mine={"mib": 200.0}), 0, "| workbench | 100 | 200 |"),
         (record(device={"name": "NVIDIA H200"}), 0, "device differs: NVIDIA H100 80GB HBM3 before, NVIDIA H200 now"),
         (record(parameters={"vocab": 5}), 0, "parameter vocab differs: None before, 5 now"),

@@ -171,6 +171,19 @@ class _Race:
         itself = speedup(baseline, samples[AGAIN])
         return {"noise": max(itself.high - 1, 1 - itself.low), "baseline_again_ms": samples[AGAIN]}
 
+    def measure(self, own_processes: int) -> dict[str, Any]:
+        with machine.watch(self.device, own_processes) as seen:
+            samples = self.time()
+        summary = self.summarise(samples)
+        if self.study.replayed and self.device.type == "cuda":
+            self.replay()
+        return seen | summary
+
+    def estimate(self) -> dict[str, Any]:
+        for name, (_, pace) in self.ready.items():
+            self.rows[name]["ms"] = pace.total_ms
+        return {"timed": False}
+
     def run(self, contenders: Mapping[str, Contender], own_processes: int) -> dict[str, Any]:
         entries = {name: f for name, f in {**contenders, **self.study.yardsticks}.items() if name not in self.rows}
         self.announce(None)
@@ -187,15 +200,11 @@ class _Race:
             memory.defragment(self.device)
             with self.blame(name):
                 self.check(name, contender)
-        with machine.watch(self.device, own_processes) as seen:
-            samples = self.time()
-        summary = self.summarise(samples)
-        if self.study.replayed and self.device.type == "cuda":
-            self.replay()
+        summary = self.measure(own_processes) if self.study.timed else self.estimate()
         self.announce(None)
         self.trial.restore()
         limits = {} if self.study.tolerance else {e.name: e.limit._asdict() for e in self.expected}
-        return {"oracle": self.trial.oracle, "limits": limits, **seen, **summary}
+        return {"oracle": self.trial.oracle, "limits": limits, **summary}
 
 
 def race(

@@ -51,6 +51,7 @@ class Study:
     judge: Callable[[Case, tuple[Any, ...]], Judge] | None = None  # made from the inputs, in place of a reference
     timer: str | None = None  # on a GPU, in place of the settings'
     replayed: bool = False  # whether each contender is also timed in a CUDA graph, for its row's `graph_ms`
+    timed: bool = True  # False in a study of errors alone, whose rows get a rough time and no speed-up
 
     def __post_init__(self) -> None:
         for case in self.cases:

@@ -67,6 +67,8 @@ def _judge(name: str, before: Race, after: Race, threshold: float) -> tuple[str,
         if new and new["status"] in BROKEN and (old["status"] == "ok" if old else new["status"] != "oom"):
             return "Wrong or broken", states
         return None if old and new and old["status"] == new["status"] else ("Not compared", states)
+    if not (before.get("timed", True) and after.get("timed", True)):
+        return None
     times = [figure(old["ms"]), figure(new["ms"])]
     old_baseline, new_baseline = (ok_row(race, race.get("baseline")) for race in (before, after))
     if old_baseline is None or new_baseline is None or before["baseline"] != after["baseline"]:

@@ -3,6 +3,7 @@
 They are in bf16 whatever the notebook's type, since its error is set against that of bf16 logits.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ def speed(heads: Sequence[Case], inputs: linear_logp.Inputs, baseline: str) -> S
 
 def error(heads: Sequence[Case], inputs: linear_logp.Inputs) -> Study:
     cases = [head | {"dtype": "bfloat16", "pass": TRAINING} for head in heads]
-    return linear_logp.head_study(ERROR, cases, inputs, "eager", entropy=True)
+    return dataclasses.replace(linear_logp.head_study(ERROR, cases, inputs, "eager", entropy=True), timed=False)
 
 
 def peaked(plan: linear_logp.Plan) -> Study:
