@@ -1,9 +1,11 @@
 import os
+import signal
 
 import pytest
 import torch
 from hypothesis import settings
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # tests send it, and a shell's background jobs ignore it
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
