@@ -9,7 +9,8 @@ Defines = tuple[tuple[str, int], ...]  # the macros that a source is compiled wi
 KERNELS = Path(__file__).parent
 # A wheel carries csrc/ inside the package; a checkout has it beside the package.
 CSRC = next(folder for folder in (KERNELS.parent / "csrc", KERNELS.parents[1] / "csrc") if folder.is_dir())
-SHARED: tuple[str, ...] = "backends.py", "bands.py", "expect.py", "jit.py", "launch.py"  # what every family is built on
+# What every family is built on.
+SHARED: tuple[str, ...] = "backends.py", "bands.py", "expect.py", "jit.py", "launch.py", "ops.py"
 SHARED += tuple(f"csrc/{name}.cuh" for name in ("cluster", "hopper", "numbers", "wgmma"))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.kernels import backends
+from workbench.kernels import backends, ops
 from workbench.kernels.attention import reference
 from workbench.kernels.attention.problem import Problem
 
@@ -39,13 +39,7 @@ def _attend(p: Problem, backend: str | None) -> Tensor:
     return out
 
 
-@torch.library.custom_op("workbench::prefill_attention", mutates_args=(), schema=SCHEMA)
-def _attend_op(*arguments: Any) -> Tensor:
-    return _attend(Problem(*arguments[:-1]), arguments[-1])
-
-
-@torch.library.custom_op("workbench::prefill_attention_backward", mutates_args=())
-def _refuse_op(upstream: Tensor, shape: list[int]) -> Tensor:
+def _refuse(upstream: Tensor, shape: list[int]) -> Tensor:
     """An op, so that it raises when a backward pass runs, and not when `torch.compile` traces one."""
     raise NotImplementedError("prefill_attention has no backward pass: detach its result, or use torch.no_grad()")
 
@@ -58,9 +52,17 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(like and _refuse_op(upstream, like[0]).to(like[1]) for like in ctx.likes)
 
 
-_attend_op.register_fake(lambda q, *_: q.new_empty(q.shape))
-_attend_op.register_autograd(_backward, setup_context=_remember_shapes)
-_refuse_op.register_fake(lambda upstream, shape: upstream.new_empty(shape))
+_attend_op = ops.define(
+    "prefill_attention",
+    SCHEMA,
+    lambda *arguments: _attend(Problem(*arguments[:-1]), arguments[-1]),
+    lambda q, *_: q.new_empty(q.shape),
+    backward=_backward,
+    setup=_remember_shapes,
+)
+_refuse_op = ops.define(
+    "prefill_attention_backward", "(Tensor upstream, SymInt[] shape) -> Tensor", _refuse, Tensor.new_empty
+)
 
 
 def attend(p: Problem, backend: str | None) -> Tensor:

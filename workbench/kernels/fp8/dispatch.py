@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.kernels import backends
+from workbench.kernels import backends, ops
 from workbench.kernels.fp8 import reference
 from workbench.kernels.fp8.problem import E8M0, GROUP, Product, as_bytes, empty_operand, empty_scales, groups_in
 
@@ -58,24 +58,32 @@ def _multiply(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: A
     return out
 
 
+def _overwrite(p: Product, backend: str | None) -> None:
+    torch.autograd.graph.increment_version(p.out)  # so that a backward pass that saved it notices
+    _multiply_into(p, backend)
+
+
 def _multiply_bytes_into(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, *rest: Any) -> None:
     """Inductor cannot compile an op that both writes an argument and takes e8m0."""
     a_scales, b_scales = (s.view(E8M0) if s.dtype == torch.uint8 else s for s in (a_scales, b_scales))
-    _multiply_into(Product(a, a_scales, b, b_scales, *rest[:-1]), rest[-1])
+    _overwrite(Product(a, a_scales, b, b_scales, *rest[:-1]), rest[-1])
 
 
 OPERANDS = "Tensor a, Tensor a_scales, Tensor b, Tensor b_scales"
-_quantize_op = torch.library.custom_op("workbench::quantize_fp8", _quantize, mutates_args=())
-_quantize_op.register_fake(_empty_quantized)
-_multiply_op = torch.library.custom_op(
-    "workbench::fp8_gemm", _multiply, mutates_args=(), schema=f"({OPERANDS}, ScalarType dtype, str? backend) -> Tensor"
+_quantize_op = ops.define(
+    "quantize_fp8",
+    "(Tensor x, SymInt block_rows, bool power_of_two, str? backend) -> (Tensor, Tensor)",
+    _quantize,
+    _empty_quantized,
 )
-_multiply_op.register_fake(_empty_product)
-_multiply_into_op = torch.library.custom_op(
-    "workbench::fp8_gemm_into",
+_multiply_op = ops.define(
+    "fp8_gemm", f"({OPERANDS}, ScalarType dtype, str? backend) -> Tensor", _multiply, _empty_product
+)
+_multiply_into_op = ops.define(
+    "fp8_gemm_into",
+    f"({OPERANDS}, Tensor(a!) out, bool accumulate, str? backend) -> ()",
     _multiply_bytes_into,
-    mutates_args=("out",),
-    schema=f"({OPERANDS}, Tensor(a!) out, bool accumulate, str? backend) -> ()",
+    lambda *_: None,
 )
 
 
@@ -105,6 +113,5 @@ def multiply(
         return out
     if out is None:
         return _multiply(a, a_scales, b, b_scales, dtype, backend)
-    torch.autograd.graph.increment_version(out)  # so that a backward pass that saved it notices
-    _multiply_into(Product(a, a_scales, b, b_scales, out, accumulate), backend)
+    _overwrite(Product(a, a_scales, b, b_scales, out, accumulate), backend)
     return out

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.kernels import backends
+from workbench.kernels import backends, ops
 from workbench.kernels.logp import dispatch
 from workbench.kernels.logp.checks import HostCopy
 from workbench.kernels.logp.problem import Problem, Upstream
@@ -59,31 +59,15 @@ _PROBLEM = (
 )
 
 
-def _op(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _flat(function: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
     """An op takes a Problem field by field, and returns an empty tensor for None."""
+    fields = len(Problem._fields)
 
-    def flat(function: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
-        def call(*arguments: Any) -> tuple[Tensor, ...]:
-            p, rest = Problem(*arguments[: len(Problem._fields)]), arguments[len(Problem._fields) :]
-            return tuple(p.x.new_empty(0) if t is None else t for t in function(p, *rest))
+    def call(*arguments: Any) -> tuple[Tensor, ...]:
+        results = function(Problem(*arguments[:fields]), *arguments[fields:])
+        return tuple(arguments[0].new_empty(0) if t is None else t for t in results)
 
-        return call
-
-    op = torch.library.custom_op(f"workbench::{name}", flat(real), mutates_args=(), schema=schema)
-    op.register_fake(flat(fake))
-    return op
-
-
-_forward_op = _op("logp", f"({_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)", dispatch.forward, dispatch.empty_scores)
-_backward_op = _op(
-    "logp_backward",
-    f"({_PROBLEM}, Tensor stats, Tensor kept, Tensor logp, Tensor? of_entropy, bool[] wanted)"
-    " -> (Tensor, Tensor, Tensor)",
-    lambda p, stats, kept, logp, entropy, wanted: dispatch.backward(
-        p, stats, kept, Upstream(logp, entropy), wanted, None
-    ),
-    lambda p, *rest: dispatch.empty_gradients(p, rest[-1]),
-)
+    return call
 
 
 def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -91,6 +75,7 @@ def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
     ctx.mark_non_differentiable(*output[2:])
 
 
+@torch.autograd.function.once_differentiable
 def _differentiate_op(ctx: Any, logp: Tensor | None, entropy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     p, stats, kept, upstream = _restore(ctx, logp, entropy)
     wanted = ctx.needs_input_grad[:3]
@@ -98,7 +83,21 @@ def _differentiate_op(ctx: Any, logp: Tensor | None, entropy: Tensor | None, *_:
     return *(t if want else None for t, want in zip(gradients, wanted, strict=True)), *[None] * (len(p) - 3)
 
 
-_forward_op.register_autograd(_differentiate_op, setup_context=_setup_op)
+_forward_op = ops.define(
+    "logp",
+    f"({_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _flat(dispatch.forward),
+    _flat(dispatch.empty_scores),
+    backward=_differentiate_op,
+    setup=_setup_op,
+)
+_backward_op = ops.define(
+    "logp_backward",
+    f"({_PROBLEM}, Tensor stats, Tensor kept, Tensor logp, Tensor? of_entropy, bool[] wanted)"
+    " -> (Tensor, Tensor, Tensor)",
+    _flat(lambda p, stats, kept, *rest: dispatch.backward(p, stats, kept, Upstream(*rest[:2]), rest[2], None)),
+    _flat(lambda p, *rest: dispatch.empty_gradients(p, rest[-1])),
+)
 
 
 def score(p: Problem, check: bool) -> Tensor | tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.kernels import backends
+from workbench.kernels import backends, ops
 from workbench.kernels.logp.dispatch import aligned, by_rows, tile_backend, unfit_for_hopper
 from workbench.kernels.sampling.problem import Problem, Sample, Settings
 
@@ -53,15 +53,14 @@ def _for_op(out: Sample) -> tuple[Tensor, ...]:
     return *out[:4], out.token.new_empty(0) if out.support is None else out.support
 
 
-_op = torch.library.custom_op(
-    "workbench::sample",
-    lambda *arguments: _for_op(_run(_from_op(*arguments))),
-    mutates_args=(),
-    schema="(Tensor x, Tensor? weight, Tensor? bias, float? softcap, Tensor?[] tensors, float temperature, "
-    "SymInt top_k, float top_p, float min_p, SymInt seed, SymInt offset, SymInt support, str? backend) "
+_op = ops.define(
+    "sample",
+    "(Tensor x, Tensor? weight, Tensor? bias, float? softcap, Tensor?[] tensors, float temperature, SymInt top_k, "
+    "float top_p, float min_p, SymInt seed, SymInt offset, SymInt support, str? backend) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    lambda *arguments: _for_op(_run(_from_op(*arguments))),
+    lambda *arguments: _for_op(_empty(_from_op(*arguments))),
 )
-_op.register_fake(lambda *arguments: _for_op(_empty(_from_op(*arguments))))
 
 
 def draw(p: Problem) -> Sample:
