@@ -1,9 +1,12 @@
+import gc
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from workbench.measure.timers import spans_between_markers, spin
+from workbench.measure import rounds, timers
+from workbench.measure.study import Settings
+from workbench.measure.timers import Pace, capture, spans_between_markers, spin
 
 
 @pytest.mark.parametrize(("card", "mhz"), [("gfx1151", 100), ("gfx942:sramecc+:xnack-", 2000)])
@@ -27,3 +30,37 @@ def test_cupti_spans_run_from_the_first_kernel_to_the_end_of_the_last():
 def test_cupti_never_gives_a_figure_that_it_did_not_record(names, cause):
     with pytest.raises(RuntimeError, match=cause):
         spans_between_markers([(i, i + 1, name) for i, name in enumerate(names)], 1)
+
+
+def test_a_stalled_turn_is_taken_again_and_an_empty_one_is_refused(monkeypatch):
+    readings = iter([-0.037, 0.004, -0.0001, 0.004])
+    monkeypatch.setattr(timers, "graph", lambda *_, **__: lambda n: [next(readings)] * n)
+    take = rounds.turn(None, Pace(0.05, 0.06), 0.06, Settings("cuda", timer="graph"))
+    assert take() == 0.004
+    with pytest.raises(RuntimeError, match="no work reached"):
+        take()
+
+
+@pytest.mark.gpu
+def test_captures_hold_no_memory():
+    x = torch.ones(64, 64, device="cuda")
+    capture(lambda: x @ x)
+    before = torch.cuda.memory_allocated()
+    for _ in range(40):
+        capture(lambda: x @ x).replay()
+    assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.gpu
+def test_a_failed_capture_leaves_the_card_as_it_was():
+    x = torch.ones(1 << 26, device="cuda")
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    with pytest.raises(RuntimeError, match="captur"):
+        capture(lambda: x.neg().sum().item())
+    assert torch.rand_like(x).std() > 0.2
+    capture(x.neg_).replay()
+    assert x.sum() > 0  # once ahead of the capture, and once in the replay
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < before + x.nbytes

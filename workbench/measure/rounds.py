@@ -19,6 +19,7 @@ from workbench.measure.timers import Pace, Step
 SHORTEST_TURN_MS, LONGEST_TURN_MS = 1.0, 25.0
 HEAT_SECONDS = 0.3
 FAR_BEHIND = 1.5  # times the baseline's time
+STALLED_MS = -0.002  # a graph timer reads less only if the graph that it subtracts was held up
 
 
 def turn(step: Step, pace: Pace, slowest_ms: float, settings: Settings) -> Callable[[], float]:
@@ -39,10 +40,14 @@ def turn(step: Step, pace: Pace, slowest_ms: float, settings: Settings) -> Calla
     # A first, unrecorded call fills the queue and takes what the previous contender left in the caches.
     unrecorded = int(pace.total_ms < LONGEST_TURN_MS)
 
-    def take() -> float:
+    def read() -> float:
         if burst:
             time.sleep(min(max(10 * pace.total_ms, 10), 1000) / 1e3)
-        ms = sample(1)[0] if burst else median(sample(unrecorded + calls)[unrecorded:])
+        return sample(1)[0] if burst else median(sample(unrecorded + calls)[unrecorded:])
+
+    def take() -> float:
+        if (ms := read()) < STALLED_MS:
+            ms = read()
         if not ms > 0:
             raise RuntimeError(f"the {settings.timer} timer read {ms:.2g} ms: no work reached the current stream")
         return ms

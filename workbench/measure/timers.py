@@ -1,5 +1,6 @@
 """The timers. Each takes a step and gives a function that returns n samples in ms."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -72,13 +73,33 @@ def events(step: Step, cold: Cold, head_start_ms: float = 0) -> Sampler:
     return lambda n: _read([_between_events(lambda: _lead_in(step, cold, head_start_ms), step.run) for _ in range(n)])
 
 
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """One for all. cuBLAS keeps a workspace for each stream, which pins the cached block that it was cut from."""
+    return torch.cuda.Stream(device)
+
+
+def _abandon(pool: tuple[int, int], stream: torch.cuda.Stream) -> None:
+    """After a failed capture, torch 2.11 never frees cached memory again, and refuses to draw random numbers."""
+    with contextlib.suppress(RuntimeError):  # where torch has cleaned up itself
+        torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+        torch._C._cuda_releasePool(stream.device_index, pool)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):  # its end resets the generator
+        torch.zeros(1, device=stream.device)
+
+
 def capture(work: Callable[[], Any]) -> torch.cuda.CUDAGraph:
-    stream, captured = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream, captured = _capture_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # libraries set up for a stream on first use, which a capture forbids
         work()
-        with torch.cuda.graph(captured, stream=stream):
-            work()
+        pool = torch.cuda.graph_pool_handle()
+        try:
+            with torch.cuda.graph(captured, pool, stream):
+                work()
+        except Exception:
+            _abandon(pool, stream)
+            raise
     return captured
 
 
