@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import itertools
 import random
 
@@ -78,13 +79,14 @@ def test_no_bit_changes_and_no_memory_grows(name, backend, calls):
     synchronize(torch.device(DEVICE))  # the two streams read these
     for call in range(calls):
         if call == calls // 5:
+            gc.collect()  # only here: what is left in cycles later counts as growth
             allocated, resident = memory()
         with streams[call % 2]:
             result, touched = guarded(index := shuffler.randrange(len(cases)))
             faults[call % 2, index] |= torch.stack([(result != expected[index]).any(), touched])
         del result, touched
-    assert memory()[0] == allocated and memory()[1] < resident + (128 << 20)
     assert [(case, found.tolist()) for case, found in zip(cases, faults.any(0), strict=True) if found.any()] == []
+    assert memory()[0] <= allocated and memory()[1] < resident + (128 << 20)
 
 
 @pytest.mark.gpu

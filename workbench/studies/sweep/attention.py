@@ -72,7 +72,8 @@ def _peers(case: Case, on_gpu: bool) -> dict[str, Contender]:
 PREFILL_ATTENTION = Op(
     _draw,
     _cost,
-    {"rows": LONGEST_PROMPT // 2, "ratio": 4} | MODEL,
+    # The history gives the first query its top-k too, so that ten times the rows are ten times the work.
+    {"rows": LONGEST_PROMPT // 2, "ratio": 4, "history": 2048} | MODEL,
     _inputs,
     lambda case, backend, q, kv, sinks, options: wb.prefill_attention(q, kv, sinks, **options, backend=backend),
     _peers,
